@@ -1,0 +1,29 @@
+//! The custom resources of kube-pbs. Their doc comments are the text of `kubectl explain`.
+//!
+//! `cargo xtask generate` writes their definitions to the YAML files beside this crate.
+
+mod condition;
+mod definitions;
+mod job;
+mod job_status;
+mod node;
+mod queue;
+mod server;
+
+pub use condition::Condition;
+pub use definitions::{definitions, to_yaml};
+pub use job::{PbsJob, PbsJobSpec, Submission};
+pub use job_status::{
+    ArrayStatus, ElementFailure, PbsJobStatus, Phase, Placement, Reason, RunStatus,
+};
+pub use node::{IsolationKind, NodeFacts, PbsNode, PbsNodeSpec, PbsNodeStatus};
+pub use queue::{JobCounts, PbsQueue, PbsQueueSpec, PbsQueueStatus};
+pub use server::{PbsServer, PbsServerSpec, PbsServerStatus};
+
+fn yes() -> bool {
+    true
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,100 @@
+//! `PbsNode`: a machine as the batch system sees it.
+
+use kube::CustomResource;
+use pbs_syntax::{Domain, IndexSet, Size};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Condition;
+
+/// What an administrator says about the node.
+#[derive(CustomResource, Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "kube-pbs.io",
+    version = "v1alpha1",
+    kind = "PbsNode",
+    status = "PbsNodeStatus",
+    category = "pbs",
+    shortname = "pn",
+    doc = "A machine that runs jobs, named as its Node. It is created when the node's agent connects.",
+    printcolumn(name = "State", type_ = "string", json_path = ".status.state"),
+    printcolumn(name = "NP", type_ = "integer", json_path = ".status.np"),
+    printcolumn(name = "Used", type_ = "integer", json_path = ".status.used"),
+    printcolumn(name = "Memory", type_ = "string", json_path = ".status.memory"),
+    printcolumn(name = "Isolation", type_ = "string", json_path = ".status.facts.isolation"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(
+        name = "Properties",
+        type_ = "string",
+        json_path = ".spec.properties",
+        priority = 1
+    ),
+    printcolumn(name = "Note", type_ = "string", json_path = ".spec.note", priority = 1)
+)]
+#[serde(rename_all = "camelCase")]
+pub struct PbsNodeSpec {
+    /// Words that jobs can ask for, as in `nodes=2:ppn=8:ib`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(regex(pattern = r"^[A-Za-z0-9][A-Za-z0-9._-]*$")))]
+    pub properties: Vec<String>,
+    /// Set to true to start no more jobs here. Running jobs go on.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub offline: bool,
+    /// Free text that `pbsnodes` shows, such as why the node is offline.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+}
+
+/// What was found on the node, and how much of it is in use.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PbsNodeStatus {
+    /// Generation of the spec that this status describes.
+    pub observed_generation: i64,
+    /// `free` (also when partly used), or any of `down`, `offline` and `job-exclusive`.
+    pub state: String,
+    /// Slots that the node offers to jobs.
+    pub np: u64,
+    /// Slots that jobs hold. It is written at most every few seconds.
+    pub used: u64,
+    /// Memory that the node offers to jobs.
+    pub memory: Size,
+    /// What the node's agent last reported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub facts: Option<NodeFacts>,
+    /// `Ready` while the node's agent is connected.
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeFacts {
+    /// Slots and memory of each NUMA node.
+    pub domains: Vec<Domain>,
+    /// The kernel's CPUs behind the slots.
+    pub cpus: IndexSet,
+    /// How jobs are confined. Under `affinity` a job can widen its own CPU mask, and its memory is
+    /// polled rather than capped.
+    pub isolation: IsolationKind,
+    /// The kernel, as `uname -snrm` prints it.
+    pub uname: String,
+    /// Anything unusual, such as more slots than the machine has cores.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum IsolationKind {
+    CgroupV1,
+    Affinity,
+}
+
+impl IsolationKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CgroupV1 => "cgroup-v1",
+            Self::Affinity => "affinity",
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! `PbsQueue`: defaults, limits and switches for a class of jobs.
+
+use kube::CustomResource;
+use pbs_syntax::ResourceList;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Condition;
+
+/// The queue's settings, as `qmgr` calls them.
+#[serde_with::apply(
+    Option => #[serde(skip_serializing_if = "Option::is_none")],
+    ResourceList => #[serde(default, skip_serializing_if = "ResourceList::is_empty")],
+)]
+#[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "kube-pbs.io",
+    version = "v1alpha1",
+    kind = "PbsQueue",
+    status = "PbsQueueStatus",
+    category = "pbs",
+    shortname = "pq",
+    doc = "A queue: the defaults and limits of the jobs in it. Capitals and underscores in a job's \
+           queue name match lower case and dashes here.",
+    printcolumn(name = "Enabled", type_ = "boolean", json_path = ".spec.enabled"),
+    printcolumn(name = "Started", type_ = "boolean", json_path = ".spec.started"),
+    printcolumn(name = "Priority", type_ = "integer", json_path = ".spec.priority"),
+    printcolumn(name = "Running", type_ = "integer", json_path = ".status.jobs.running"),
+    printcolumn(name = "Queued", type_ = "integer", json_path = ".status.jobs.queued"),
+    printcolumn(name = "Held", type_ = "integer", json_path = ".status.jobs.held"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct PbsQueueSpec {
+    /// Whether new jobs may enter. If not, `qsub` refuses them and manifests wait outside.
+    #[serde(default = "crate::yes")]
+    pub enabled: bool,
+    /// Whether the queue's jobs are started. Running jobs go on either way.
+    #[serde(default = "crate::yes")]
+    pub started: bool,
+    /// Jobs of a queue with a higher priority are considered first.
+    #[serde(default)]
+    #[schemars(range(min = -1_000_000, max = 1_000_000))]
+    pub priority: i32,
+    /// Resources for jobs that do not name them, such as `{walltime: "01:00:00"}`.
+    pub resources_default: ResourceList,
+    /// The least that a job may ask for.
+    pub resources_min: ResourceList,
+    /// The most that a job may ask for: `walltime`, `cput`, `mem`, `nodect` (nodes), `procct`
+    /// (cores) and so on. A job that names no walltime gets the maximum.
+    pub resources_max: ResourceList,
+    /// How many jobs may run at once. Each array element counts.
+    #[schemars(range(max = 1_000_000_000))]
+    pub max_running: Option<u32>,
+    /// How many unfinished jobs the queue may hold. Each array element counts.
+    #[schemars(range(max = 1_000_000_000))]
+    pub max_queuable: Option<u32>,
+    /// Seconds between SIGTERM and SIGKILL when a job is ended. Defaults to the server's value.
+    #[schemars(range(max = 3600))]
+    pub kill_delay: Option<u32>,
+}
+
+impl PbsQueue {
+    /// The object name for a queue as old scripts spell it: `short_cpuQ` is `short-cpuq`.
+    pub fn object_name(queue: &str) -> String {
+        queue.to_ascii_lowercase().replace('_', "-")
+    }
+}
+
+/// What is in the queue. It is written at most every few seconds.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PbsQueueStatus {
+    /// Generation of the spec that this status describes.
+    pub observed_generation: i64,
+    /// Jobs by state; each array element counts.
+    pub jobs: JobCounts,
+    /// `Ready`, or `Stalled` with the setting that cannot be read.
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct JobCounts {
+    pub queued: u64,
+    pub held: u64,
+    pub running: u64,
+    pub completed: u64,
+}
+
+impl JobCounts {
+    pub fn unfinished(&self) -> u64 {
+        self.queued + self.held + self.running
+    }
+}

@@ -1,0 +1,156 @@
+//! One node's books: what it offers, what is held, and which cores and memory to give next.
+
+use std::collections::BTreeMap;
+
+use pbs_syntax::{Chunk, Domain, IndexSet, NodeName, Size, Slice};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Node {
+    pub properties: Vec<String>,
+    /// Whether jobs may start here now.
+    pub available: bool,
+    domains: Vec<Domain>,
+    /// Holders of each core. After a restart an ended run and its successor may both be on record.
+    holders: BTreeMap<u32, u32>,
+    charged: Vec<u64>,
+    free: IndexSet,
+}
+
+/// What the chunks placed on one node add up to.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Demand {
+    cores: u64,
+    memory: u64,
+    ranks: u32,
+    unbounded: bool,
+}
+
+impl Node {
+    /// Sets what the node offers. What is held stays held.
+    pub fn offer(&mut self, domains: Vec<Domain>) {
+        let cores = domains.iter().flat_map(|domain| domain.cores.iter());
+        self.free = cores.filter(|core| !self.holders.contains_key(core)).collect();
+        self.domains = domains;
+    }
+
+    pub fn cores(&self) -> u64 {
+        self.domains.iter().map(|domain| domain.cores.len()).sum()
+    }
+
+    pub fn free_cores(&self) -> u64 {
+        self.free.len()
+    }
+
+    pub fn memory(&self) -> Size {
+        Size(self.domains.iter().map(|domain| domain.memory.0).sum())
+    }
+
+    pub fn free_memory(&self) -> Size {
+        Size((0..self.domains.len()).map(|domain| self.free_memory_in(domain)).sum())
+    }
+
+    fn free_memory_in(&self, domain: usize) -> u64 {
+        self.domains[domain].memory.0.saturating_sub(self.charged.get(domain).copied().unwrap_or(0))
+    }
+
+    pub(crate) fn book(&mut self, slice: &Slice) {
+        slice.cores.iter().for_each(|core| *self.holders.entry(core).or_default() += 1);
+        self.free.remove_all(&slice.cores);
+        self.charged.resize(self.charged.len().max(slice.memory.len()), 0);
+        self.charged.iter_mut().zip(&slice.memory).for_each(|(charged, size)| *charged += size.0);
+    }
+
+    pub(crate) fn release(&mut self, slice: &Slice) {
+        for core in slice.cores.iter() {
+            match self.holders.get_mut(&core) {
+                Some(holders @ 2..) => *holders -= 1,
+                _ => {
+                    self.holders.remove(&core);
+                    if self.domains.iter().any(|domain| domain.cores.contains(core)) {
+                        self.free.insert(core);
+                    }
+                }
+            }
+        }
+        for (charged, size) in self.charged.iter_mut().zip(&slice.memory) {
+            *charged = charged.saturating_sub(size.0);
+        }
+    }
+
+    /// This node with nothing running on it.
+    pub(crate) fn emptied(&self) -> Self {
+        let mut node = Self {
+            properties: self.properties.clone(),
+            available: self.available,
+            ..Self::default()
+        };
+        node.offer(self.domains.clone());
+        node
+    }
+
+    pub(crate) fn is_called(&self, own_name: &NodeName, name: &str) -> bool {
+        own_name.answers_to(name) || self.properties.iter().any(|property| property == name)
+    }
+
+    /// How many copies of `chunk` fit beside `demand`.
+    pub(crate) fn room_for(&self, chunk: &Chunk, demand: Demand) -> u64 {
+        // No node offers GPUs.
+        if chunk.gpus > 0 {
+            return 0;
+        }
+        let by_cores = self.free_cores().saturating_sub(demand.cores) / u64::from(chunk.cores);
+        if by_cores == 0 {
+            return 0;
+        }
+        by_cores.min(self.free_memory().0.saturating_sub(demand.memory) / self.charge(chunk).max(1))
+    }
+
+    /// A chunk that names no memory is charged its cores' share of the node's.
+    fn charge(&self, chunk: &Chunk) -> u64 {
+        let share =
+            || Size(self.memory().0 / self.cores().max(1)).roughly().0 * u64::from(chunk.cores);
+        chunk.memory.map_or_else(share, |size| size.0)
+    }
+
+    pub(crate) fn add(&self, demand: &mut Demand, chunk: &Chunk, copies: u32) {
+        demand.cores += u64::from(chunk.cores) * u64::from(copies);
+        demand.memory += self.charge(chunk) * u64::from(copies);
+        demand.ranks += chunk.ranks * copies;
+        demand.unbounded |= chunk.memory.is_none();
+    }
+
+    /// Picks cores and memory for a demand that fits: from the fullest NUMA domain that holds all
+    /// of it, or else from as few domains as possible.
+    pub(crate) fn carve(&self, name: &NodeName, mut demand: Demand, exclusive: bool) -> Slice {
+        if exclusive {
+            demand.cores = self.free_cores();
+        }
+        let free: Vec<_> =
+            self.domains.iter().map(|domain| domain.cores.intersection(&self.free)).collect();
+        let mut order: Vec<_> = (0..free.len()).collect();
+        order.sort_by_key(|&domain| {
+            let cores = free[domain].len();
+            let holds_all = cores >= demand.cores && self.free_memory_in(domain) >= demand.memory;
+            if holds_all { cores } else { u64::MAX - cores }
+        });
+        let cores: IndexSet = order
+            .iter()
+            .flat_map(|&domain| free[domain].iter())
+            .take(demand.cores as usize)
+            .collect();
+
+        // Each domain first gives memory in proportion to its cores, so that all of them have some near.
+        let mut memory = vec![Size(0); free.len()];
+        let mut needed = demand.memory;
+        for in_proportion in [true, false] {
+            for &domain in &order {
+                let near = demand.memory / demand.cores * free[domain].intersection(&cores).len();
+                let wanted = if in_proportion { near } else { needed };
+                let taken = wanted.min(self.free_memory_in(domain) - memory[domain].0);
+                memory[domain].0 += taken;
+                needed -= taken;
+            }
+        }
+        Slice { node: name.clone(), cores, memory, bounded: !demand.unbounded, ranks: demand.ranks }
+    }
+}

@@ -1,0 +1,42 @@
+//! The PBS language and the values that every part of kube-pbs shares. No I/O.
+//!
+//! Text is parsed here and nowhere else. [`QsubArgs`] reads a command line or a script's
+//! directives into [`JobOptions`], which is also the body of a `PbsJob`;
+//! [`JobOptions::validate`] turns that into the typed [`Terms`] the operator works with.
+
+mod array;
+mod chunks;
+mod depend;
+mod directives;
+mod duration;
+mod error;
+mod id;
+mod index_set;
+mod options;
+mod output;
+mod qsub;
+mod request;
+mod resources;
+mod run;
+mod size;
+
+pub use array::ArrayRequest;
+pub use chunks::{Chunk, Spread};
+pub use depend::{Dependency, Parent, Trigger};
+pub use directives::normalise_script;
+pub use duration::Duration;
+pub use error::{ErrorCode, Refusal};
+pub use id::{JobId, JobNumber, NodeName, Part, RunId};
+pub use index_set::IndexSet;
+pub use options::{JobOptions, Join, Keep, MAX_JOB_BYTES, Terms};
+pub use output::{OutputFile, Stream};
+pub use qsub::QsubArgs;
+pub use request::{Limits, Request};
+pub use resources::{ResourceList, Scalar};
+pub use run::{Cause, Domain, Outcome, RunState, Slice, Stop, Usage, exec_host};
+pub use size::Size;
+
+/// Reads plain decimal digits; `str::parse` would also take a sign.
+fn digits<T: std::str::FromStr>(text: &str) -> Option<T> {
+    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+}

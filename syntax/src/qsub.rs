@@ -1,0 +1,205 @@
+//! `qsub`'s options. The command line and `#PBS` lines go through the same code.
+
+use lexopt::{Arg, ValueExt};
+
+use crate::{ErrorCode, JobOptions, Join, Keep, Refusal, chunks, resources::split_list};
+
+/// What a command line or a script's directives say.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct QsubArgs {
+    pub options: JobOptions,
+    /// `-V`: pass on the whole environment of `qsub`.
+    pub export_all: bool,
+    /// `-v NAME`: variables whose values come from the environment of `qsub`.
+    pub exports: Vec<String>,
+    /// `-z`: do not print the id.
+    pub quiet: bool,
+    pub dry_run: bool,
+    /// The script's path; `None` means standard input.
+    pub script_path: Option<String>,
+    /// What was accepted but has no effect.
+    pub warnings: Vec<String>,
+}
+
+fn usage(detail: impl ToString) -> Refusal {
+    ErrorCode::Usage.because(detail.to_string())
+}
+
+fn illegal(option: char, value: &str, fix: &str) -> Refusal {
+    usage(format!("illegal -{option} value {value:?}; {fix}"))
+}
+
+impl QsubArgs {
+    pub fn from_command_line(mut words: Vec<String>) -> Result<Self, Refusal> {
+        let mut args = Self::default();
+        if let Some(separator) = words.iter().position(|word| word == "--") {
+            args.options.command = words.split_off(separator).split_off(1);
+            if args.options.command.is_empty() {
+                return Err(usage("name a program after --"));
+            }
+        }
+        match args.read_words(words)?.as_slice() {
+            [] => {}
+            [path] if args.options.command.is_empty() => {
+                args.script_path = Some(path.clone()).filter(|path| path != "-");
+            }
+            [.., extra] => {
+                return Err(usage(format!(
+                    "unexpected operand {extra:?}; pass arguments to a script with -F"
+                )));
+            }
+        }
+        Ok(args)
+    }
+
+    /// Takes from a script's directives what the command line leaves open.
+    pub fn fill_from(&mut self, directives: Self) {
+        self.options.fill_from(directives.options);
+        self.export_all |= directives.export_all;
+        self.exports.extend(directives.exports);
+        self.quiet |= directives.quiet;
+    }
+
+    /// Applies the options among `words` and returns the other words.
+    pub(crate) fn read_words(&mut self, words: Vec<String>) -> Result<Vec<String>, Refusal> {
+        let mut parser = lexopt::Parser::from_args(words);
+        let mut operands = Vec::new();
+        while let Some(arg) = parser.next().map_err(usage)? {
+            match arg {
+                Arg::Value(word) => operands.push(word.string().map_err(usage)?),
+                Arg::Long("dry-run") => self.dry_run = true,
+                Arg::Short('V') => self.export_all = true,
+                Arg::Short('z') => self.quiet = true,
+                Arg::Short('n' | 'E') => self.options.resources.set("naccesspolicy", "singlejob"),
+                Arg::Short('f') => self.warnings.push("-f has no effect".to_owned()),
+                Arg::Short(
+                    option
+                    @ ('a' | 'b' | 'D' | 'G' | 'h' | 'i' | 'I' | 'R' | 'T' | 'u' | 'x' | 'X'),
+                ) => {
+                    return Err(usage(format!("option -{option} is not supported; remove it")));
+                }
+                Arg::Short(option) if "AcCdeFjJkKlLmMNopPqrStvwW".contains(option) => {
+                    let value = parser.value().and_then(ValueExt::string).map_err(usage)?;
+                    self.set(option, value)?;
+                }
+                other => return Err(usage(other.unexpected())),
+            }
+        }
+        Ok(operands)
+    }
+
+    fn set(&mut self, option: char, value: String) -> Result<(), Refusal> {
+        let bad = |fix| illegal(option, &value, fix);
+        let options = &mut self.options;
+        match (option, value.as_str()) {
+            ('C', _) => options.directive_prefix = Some(value),
+            ('F', _) => {
+                options.args = shlex::split(&value).ok_or_else(|| bad("close its quote"))?
+            }
+            (_, "") => return Err(bad("it is empty")),
+            ('A', _) => options.account = Some(value),
+            ('P', _) => options.project = Some(value),
+            ('N', _) => options.job_name = Some(value),
+            ('d', _) => options.init_dir = Some(value),
+            ('w', _) => options.work_dir = Some(value),
+            ('o', _) => options.output_path = Some(value),
+            ('e', _) => options.error_path = Some(value),
+            ('S', _) => options.shell = Some(value),
+            ('t' | 'J', _) => options.array = Some(value.as_str().into()),
+            ('q', _) => options.queue = local_part(&value),
+            ('j', "oe") => options.join = Some(Join::Oe),
+            ('j', "eo") => options.join = Some(Join::Eo),
+            ('j', "n") => options.join = Some(Join::Separate),
+            ('j', _) => return Err(bad("use oe, eo or n")),
+            ('k', _) => {
+                options.keep = Some(read_keep(&value).ok_or_else(|| bad("use o, e, oe or n"))?)
+            }
+            ('r', "y" | "Y" | "n" | "N") => {
+                options.rerunnable = Some(value.eq_ignore_ascii_case("y"))
+            }
+            ('r', _) => return Err(bad("use y or n")),
+            ('p', _) => {
+                options.priority = Some(value.parse().map_err(|_| bad("use -1024 to 1023"))?)
+            }
+            ('K', _) => options.kill_delay = Some(value.parse().map_err(|_| bad("give seconds"))?),
+            ('l', _) => options.resources.read(&value),
+            ('L', _) => {
+                let chunk =
+                    chunks::tasks_as_select(&value).map_err(|refusal| refusal.within("-L"))?;
+                let earlier = options.resources.value("select").map(|select| format!("{select}+"));
+                options.resources.set("select", &(earlier.unwrap_or_default() + &chunk));
+            }
+            ('m', "n" | "p") | ('c', "n" | "u" | "none") => {}
+            ('m', points) if !points.chars().all(|c| "abefj,".contains(c)) => {
+                return Err(bad("use n, or letters from a, b, e and f"));
+            }
+            ('m' | 'M', _) => self.warnings.push(format!("-{option} {value}: no mail is sent")),
+            ('c', _) => self.warnings.push(format!("-c {value}: no checkpoints are taken")),
+            ('v', _) => self.read_variables(&value)?,
+            _ => self.read_attributes(&value)?,
+        }
+        Ok(())
+    }
+
+    fn read_variables(&mut self, list: &str) -> Result<(), Refusal> {
+        for item in split_list(list) {
+            match item.trim_start().split_once('=') {
+                Some(("", _)) => {
+                    let detail = format!("invalid -v syntax {list:?}; write NAME=value or NAME");
+                    return Err(ErrorCode::BadVariableList.because(detail));
+                }
+                Some((name, value)) => drop(self.options.env.insert(name.to_owned(), value.into())),
+                None => self.exports.push(item.trim().to_owned()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads one `-W`, which in OpenPBS may hold several attributes.
+    fn read_attributes(&mut self, text: &str) -> Result<(), Refusal> {
+        let mut attribute = "x";
+        for item in text.split(',') {
+            // An item with no name continues the one before: `depend=afterok:1,afterany:2`.
+            let value;
+            (attribute, value) = item.split_once('=').unwrap_or((attribute, item));
+            let options = &mut self.options;
+            match attribute.trim() {
+                "depend" => options.add_dependencies(value),
+                "group_list" => options.group = options.group.take().or(local_part(value)),
+                "umask" => options.umask = Some(value.into()),
+                "x" => {
+                    for setting in value.split(';').filter(|setting| !setting.is_empty()) {
+                        let (name, value) =
+                            setting.split_once([':', '=']).unwrap_or((setting, "true"));
+                        options.resources.set(name, value);
+                    }
+                }
+                other => {
+                    return Err(ErrorCode::UnknownAttribute.because(format!(
+                        "-W {other} is not supported; -W takes depend, group_list, umask and x"
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The `name` of `name@host`, if there is one.
+fn local_part(text: &str) -> Option<String> {
+    text.split('@').next().filter(|name| !name.is_empty()).map(str::to_owned)
+}
+
+fn read_keep(letters: &str) -> Option<Keep> {
+    if letters != "n" && !letters.chars().all(|c| "oed".contains(c)) {
+        return None;
+    }
+    Some(match (letters.contains('o'), letters.contains('e')) {
+        // OpenPBS's `d` asks for output straight at its destination, which is what always happens.
+        _ if letters.contains('d') => Keep::Neither,
+        (true, true) => Keep::Oe,
+        (true, false) => Keep::O,
+        (false, true) => Keep::E,
+        (false, false) => Keep::Neither,
+    })
+}

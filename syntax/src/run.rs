@@ -1,0 +1,131 @@
+//! What a run holds and how it ends, as the scheduler, the API and the nodes all speak of it.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Duration, IndexSet, NodeName, Size};
+
+/// The cores and memory that one NUMA node offers to jobs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Domain {
+    /// Slot numbers, as they appear in `exec_host`.
+    pub cores: IndexSet,
+    pub memory: Size,
+}
+
+/// What a run holds on one node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Slice {
+    pub node: NodeName,
+    /// Slot numbers on that node.
+    pub cores: IndexSet,
+    /// Memory charged to each of the node's NUMA domains, in order.
+    pub memory: Vec<Size>,
+    /// Whether the job named this memory, and is therefore held to it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub bounded: bool,
+    /// Lines in the node file.
+    pub ranks: u32,
+}
+
+impl Slice {
+    pub fn memory_limit(&self) -> Option<Size> {
+        self.bounded.then(|| Size(self.memory.iter().map(|size| size.0).sum()))
+    }
+}
+
+/// Torque's `exec_host`: `n1/0-3+n2/0,2`.
+pub fn exec_host<'a>(slices: impl IntoIterator<Item = &'a Slice>) -> String {
+    let hosts = slices.into_iter().map(|slice| format!("{}/{}", slice.node, slice.cores));
+    hosts.collect::<Vec<_>>().join("+")
+}
+
+/// What a run has consumed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Usage {
+    /// Time since the start.
+    pub walltime: Duration,
+    /// CPU time of all processes.
+    pub cput: Duration,
+    /// Peak resident memory.
+    pub mem: Size,
+}
+
+/// Why a run is over on a node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    /// The script or command ended by itself.
+    Exited,
+    Walltime,
+    CpuTime,
+    Memory,
+    /// Someone cancelled or deleted the job.
+    Cancelled,
+    /// The job cannot start as it is written, so another attempt would fail too.
+    LaunchFailed,
+    /// Nothing of the job ran on this node. This is the only proof that allows another attempt.
+    NotStarted,
+    /// The job may have run, and its result is unknown.
+    Lost,
+}
+
+/// An order to end a run.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stop {
+    pub cause: Cause,
+    /// Goes to the job's comment and its standard error.
+    pub message: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub cause: Cause,
+    /// As in Torque: the exit code, 256 plus a signal, or a negative code of the batch system.
+    pub exit_status: Option<i32>,
+    pub message: String,
+    pub usage: Usage,
+    /// Seconds since the epoch; the report may arrive much later.
+    pub ended_at: Option<i64>,
+}
+
+impl Outcome {
+    /// Torque's status for a start that failed before the output files existed.
+    pub const BAD_START: i32 = -1;
+    pub const BAD_DIRECTORY: i32 = -2;
+    pub const BAD_COMMAND: i32 = -8;
+    pub const BAD_OUTPUT: i32 = -9;
+
+    /// An outcome with the exit status that Torque gives its cause.
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        let exit_status = match cause {
+            Cause::Exited | Cause::Cancelled | Cause::NotStarted => None,
+            Cause::LaunchFailed => Some(Self::BAD_START),
+            Cause::Lost => Some(-4),
+            Cause::Memory => Some(-10),
+            Cause::Walltime => Some(-11),
+            Cause::CpuTime => Some(-12),
+        };
+        Self {
+            cause,
+            exit_status,
+            message: message.into(),
+            usage: Usage::default(),
+            ended_at: None,
+        }
+    }
+}
+
+/// Where a run stands on one node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RunState {
+    Preparing,
+    /// The node holds the run's share, and waits for the order to start or to let go.
+    Prepared,
+    Running {
+        session: i32,
+        usage: Usage,
+    },
+    /// No process of the run remains on the node.
+    Ended(Outcome),
+}
