@@ -1,1 +1,26 @@
-fn main() {}
+//! Generates the gRPC clients and servers for the calls whose messages are in `src/`.
+
+use tonic_build::manual::{Builder, Method, MethodBuilder, Service};
+
+fn call(route: &str, input: &str, output: &str) -> MethodBuilder {
+    Method::builder()
+        .name(route.to_lowercase())
+        .route_name(route)
+        .input_type(format!("crate::{input}"))
+        .output_type(format!("crate::{output}"))
+        .codec_path("crate::codec::Json")
+}
+
+fn main() {
+    let service = |name| Service::builder().package("pbs").name(name);
+    let commands = service("Commands")
+        .method(call("Submit", "Submit", "Answer<pbs_syntax::JobId>").build())
+        .method(call("Cancel", "Cancel", "Refusals").build())
+        .method(call("Jobs", "JobQuery", "Answer<crate::JobView>").server_streaming().build())
+        .method(call("Queues", "Everything", "Answer<crate::QueueView>").server_streaming().build())
+        .method(call("Nodes", "Everything", "Answer<crate::NodeView>").server_streaming().build())
+        .method(call("Output", "OutputQuery", "Answer<crate::OutputChunk>").build());
+    let agents = service("Agents")
+        .method(call("Attach", "Report", "Order").client_streaming().server_streaming().build());
+    Builder::new().compile(&[commands.build(), agents.build()]);
+}

@@ -1,1 +1,80 @@
-fn main() {}
+//! The one binary of kube-pbs. What it is depends on its name or its first argument.
+
+use std::{env, ffi::OsString, path::Path, process::ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+
+/// A Torque-compatible batch system for Kubernetes
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "\
+Job commands (all but logs also answer to a link of their name):
+  qsub      Submit a job
+  qstat     Show jobs or queues
+  qdel      End jobs
+  pbsnodes  Show nodes; also qnodes
+  logs      Print a job's output"
+)]
+enum Role {
+    /// Run the examples in a sandbox
+    Demo,
+    /// Start a local cluster, and run a command or a shell in it
+    Sandbox(pbs_sandbox::Settings),
+    /// Run the operator
+    Operator(pbs_operator::Settings),
+    /// Run a node agent
+    Agent(pbs_node_agent::Settings),
+    /// Started by the node agent
+    #[command(hide = true)]
+    Supervisor,
+}
+
+fn main() -> ExitCode {
+    pbs_supervisor::use_builtin_name_services();
+    let mut args: Vec<OsString> = env::args_os().collect();
+    for position in 0..args.len().min(2) {
+        let name = Path::new(&args[position])
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
+        if pbs_cli::is_command(&name) {
+            return pbs_cli::run(&name, args.split_off(position + 1));
+        }
+    }
+    run(Role::parse_from(args)).map_or_else(
+        |error| {
+            eprintln!("kube-pbs: {error:#}");
+            ExitCode::FAILURE
+        },
+        ExitCode::from,
+    )
+}
+
+fn run(role: Role) -> Result<u8> {
+    match role {
+        Role::Demo => return pbs_sandbox::demo(),
+        Role::Sandbox(settings) => return pbs_sandbox::run(&settings),
+        Role::Operator(settings) => {
+            serve(tokio::runtime::Builder::new_multi_thread(), pbs_operator::run(settings))?
+        }
+        Role::Agent(settings) => {
+            serve(tokio::runtime::Builder::new_current_thread(), pbs_node_agent::run(settings))?
+        }
+        Role::Supervisor => pbs_supervisor::spawner::serve()?,
+    }
+    Ok(0)
+}
+
+fn serve<T, E: Into<anyhow::Error>>(
+    mut runtime: tokio::runtime::Builder,
+    service: impl Future<Output = Result<T, E>>,
+) -> Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let runtime = runtime.enable_all().build()?;
+    let result = runtime.block_on(service);
+    runtime.shutdown_background();
+    result.map(drop).map_err(Into::into)
+}

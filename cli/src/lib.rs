@@ -1,1 +1,91 @@
+//! `qsub` and the other commands. Each is the `kube-pbs` binary under another name, or a subcommand of it.
 
+mod logs;
+mod pbsnodes;
+mod qdel;
+mod qstat;
+mod qsub;
+mod server;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use pbs_syntax::{ErrorCode, Refusal};
+
+/// The commands that also answer to a link of their own name.
+pub const LINKS: [&str; 5] = ["qsub", "qstat", "qdel", "pbsnodes", "qnodes"];
+
+pub fn is_command(name: &str) -> bool {
+    name == "logs" || LINKS.contains(&name)
+}
+
+/// Runs the command `name`, which [`is_command`] has accepted.
+pub fn run(name: &str, args: Vec<OsString>) -> ExitCode {
+    let command = async {
+        match name {
+            "qsub" => qsub::run(args).await,
+            "qstat" => qstat::run(parse(name, args)).await,
+            "qdel" => qdel::run(parse(name, args)).await,
+            "logs" => logs::run(parse("kube-pbs logs", args)).await,
+            _ => pbsnodes::run(parse(name, args)).await,
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let Failure(refusals) = runtime
+        .map_err(Failure::from)
+        .and_then(|runtime| runtime.block_on(command))
+        .err()
+        .unwrap_or_default();
+    for refusal in &refusals {
+        let _ = writeln!(io::stderr(), "{name}: {}", complaint(name, refusal));
+    }
+    ExitCode::from(refusals.first().map_or(0, |refusal| match name {
+        "pbsnodes" | "qnodes" => 1,
+        _ => refusal.code.exit_code(),
+    }))
+}
+
+fn parse<T: clap::Parser>(name: &str, args: Vec<OsString>) -> T {
+    T::parse_from([name.into()].into_iter().chain(args))
+}
+
+/// Torque's wording, which differs from one command to the next.
+fn complaint(command: &str, refusal: &Refusal) -> String {
+    match (command, refusal.code) {
+        ("qsub", code) if code.server_text().is_some() => {
+            format!("submit error ({})", refusal.torque_text())
+        }
+        ("qdel", ErrorCode::UnknownJob) => format!("nonexistent job id: {}", refusal.detail),
+        (_, ErrorCode::UnknownJob) => format!("Unknown Job Id Error {}", refusal.detail),
+        _ => refusal.torque_text(),
+    }
+}
+
+/// What went wrong, in order. The first decides the exit code.
+#[derive(Debug, Default)]
+struct Failure(Vec<Refusal>);
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self(vec![refusal])
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            // As in `qstat | head`.
+            io::ErrorKind::BrokenPipe => Self::default(),
+            _ => ErrorCode::BadInput.because(error.to_string()).into(),
+        }
+    }
+}
+
+/// Prints `text`, and then fails with the refusals if there are any.
+fn finish(text: &str, refusals: Vec<Refusal>) -> Result<(), Failure> {
+    io::stdout().write_all(text.as_bytes())?;
+    if refusals.is_empty() { Ok(()) } else { Err(Failure(refusals)) }
+}

@@ -58,15 +58,24 @@ fn rule(rule: &str, message: &str) -> Value {
     json!({"rule": rule, "message": message})
 }
 
+/// Comparing optionals would be shorter, but the API server cannot bound its cost.
+fn same(field: &str) -> String {
+    format!(
+        "(has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field} : !has(oldSelf.{field}))"
+    )
+}
+
 fn job_rules(schema: &mut Value) {
     let spec = &mut schema["properties"]["spec"];
-    let same = |field: &String| format!("self.spec.?{field} == oldSelf.spec.?{field}");
     let fields = spec["properties"].as_object().into_iter().flat_map(|fields| fields.keys());
-    let unchanged: Vec<_> = fields.filter(|field| *field != "cancel").map(same).collect();
+    let unchanged: Vec<_> = fields
+        .filter(|field| *field != "cancel")
+        .map(|field| same(&format!("spec.{field}")))
+        .collect();
 
     spec["x-kubernetes-validations"] = json!([
         rule("has(self.script) != has(self.command)", "give either a script or a command"),
-        rule("self.?user == oldSelf.?user", "a job's user cannot be changed"),
+        rule(&same("user"), "a job's user cannot be changed"),
     ]);
     let matches = |name: &str, pattern: &str, example: &str| {
         let value = format!("self['{name}']");

@@ -89,6 +89,14 @@ pub struct JobCounts {
 }
 
 impl JobCounts {
+    /// Applies `operation` to each count and its like in `other`.
+    pub fn combine(&mut self, other: &Self, operation: fn(u64, u64) -> u64) {
+        self.queued = operation(self.queued, other.queued);
+        self.held = operation(self.held, other.held);
+        self.running = operation(self.running, other.running);
+        self.completed = operation(self.completed, other.completed);
+    }
+
     pub fn unfinished(&self) -> u64 {
         self.queued + self.held + self.running
     }

@@ -109,6 +109,7 @@ fn obstacle(idle: &[(&pbs_syntax::NodeName, Node)], request: &Request) -> String
     })
 }
 
+/// The alternate form, `{:#}`, adds what is free at this moment, which would go stale in a status.
 impl fmt::Display for WaitReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -126,7 +127,8 @@ impl fmt::Display for WaitReason {
                 write!(f, "it needs nodes that are down or offline ({unavailable} are)")
             }
             Self::Busy { cores, free_cores, memory, free_memory } => {
-                write!(f, "waiting for other jobs to end: it needs {cores} cores")?;
+                let plural = if *cores == 1 { "" } else { "s" };
+                write!(f, "waiting for other jobs to end: it needs {cores} core{plural}")?;
                 if let Some(memory) = memory {
                     write!(f, " and {}", memory.roughly())?;
                 }

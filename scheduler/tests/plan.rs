@@ -119,7 +119,7 @@ fn reasons_name_the_obstacle() {
         ("nodes=2", "down or offline"),
         ("ncpus=4,mem=1gb", "needs 4 cores and 1gb; 2 cores and 4gb are free"),
     ] {
-        let reason = explain(&cluster, &candidate(&request(list))).to_string();
+        let reason = format!("{:#}", explain(&cluster, &candidate(&request(list))));
         assert!(reason.contains(words), "{list}: {reason}");
     }
 }

@@ -1,1 +1,34 @@
+//! The part of kube-pbs that runs jobs on the host. It knows nothing of Kubernetes.
+//!
+//! The node agent starts one [`spawner`] and connects to it for each run. The spawner forks a
+//! supervisor, which keeps that connection, outlives the agent, and leaves a [`record`] on disk.
 
+mod cgroup_v1;
+mod isolation;
+mod launch;
+mod link;
+mod output;
+mod processes;
+pub mod record;
+mod recovery;
+pub mod spawner;
+mod supervise;
+#[allow(unsafe_code)]
+mod sys;
+mod task;
+
+use std::{io, path::Path};
+
+pub use isolation::Pool;
+pub use link::{line, socket_in};
+pub use recovery::{close_abandoned, end_every_run};
+pub use sys::{die_with_parent, use_builtin_name_services};
+pub use task::*;
+
+/// Names the file in an error, which the standard library leaves out.
+pub fn at<T, E: Into<io::Error>>(path: &Path, result: Result<T, E>) -> io::Result<T> {
+    result.map_err(|error| {
+        let error = error.into();
+        io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    })
+}

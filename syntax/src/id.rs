@@ -152,6 +152,11 @@ impl fmt::Display for NodeName {
     }
 }
 
+/// Whether `uid` is root's, a daemon's or `nobody`'s, none of which may run jobs by default.
+pub fn is_system_uid(uid: u32) -> bool {
+    uid < 1000 || uid == 65_534
+}
+
 crate::resources::text_schema!(JobId);
 crate::resources::text_schema!(NodeName);
 

@@ -26,7 +26,7 @@ pub use depend::{Dependency, Parent, Trigger};
 pub use directives::normalise_script;
 pub use duration::Duration;
 pub use error::{ErrorCode, Refusal};
-pub use id::{JobId, JobNumber, NodeName, Part, RunId};
+pub use id::{JobId, JobNumber, NodeName, Part, RunId, is_system_uid};
 pub use index_set::IndexSet;
 pub use options::{JobOptions, Join, Keep, MAX_JOB_BYTES, Terms};
 pub use output::{OutputFile, Stream};

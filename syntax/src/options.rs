@@ -157,15 +157,12 @@ impl JobOptions {
         let directives = QsubArgs::from_script(script, self.directive_prefix.as_deref())?;
         warnings.extend(directives.warnings);
         // `qsub` has put the values in `env`; a manifest has no environment to take them from.
-        if !self.env.contains_key("PBS_O_HOST") {
-            let unset = directives.exports.iter().filter(|name| !self.env.contains_key(*name));
-            let asked = unset
-                .map(|name| format!("-v {name}"))
-                .chain(directives.export_all.then(|| "-V".into()));
-            warnings.extend(
-                asked.map(|option| format!("{option} has no effect in a manifest; use spec.env")),
-            );
-        }
+        let unset = directives.exports.iter().filter(|name| !self.env.contains_key(*name));
+        let all = (directives.export_all && self.env.is_empty()).then(|| "-V".to_owned());
+        let asked = unset.map(|name| format!("-v {name}")).chain(all);
+        warnings.extend(
+            asked.map(|option| format!("{option} has no effect in a manifest; use spec.env")),
+        );
         self.fill_from(directives.options);
         Ok(self)
     }

@@ -97,8 +97,7 @@ impl Request {
             [(most, "max", std::cmp::Ordering::Greater), (least, "min", std::cmp::Ordering::Less)];
         for (bounds, side, violation) in sides {
             for (name, bound) in bounds.normalised().iter() {
-                let limit = quantity(name, &bound.0)
-                    .map_err(|refusal| refusal.within(format!("the {side} {name} of {owner}")))?;
+                let limit = quantity(name, &bound.0)?;
                 let Some(asked) =
                     self.amount(list, name).filter(|asked| asked.cmp(&limit) == violation)
                 else {
@@ -112,6 +111,23 @@ impl Request {
             }
         }
         Ok(())
+    }
+}
+
+impl ResourceList {
+    /// Checks that this list can serve as a queue's least or most.
+    pub fn check_as_bounds(&self) -> Result<(), Refusal> {
+        let counts = ["nodes", "nodect", "procs", "procct", "ncpus", "gpus", "ngpus"];
+        let known = [SIZES, TIMES, &counts].concat();
+        self.normalised().iter().try_for_each(|(name, bound)| {
+            let amount =
+                match known.contains(&name.as_str()) {
+                    true => quantity(name, &bound.0),
+                    false => Err(ErrorCode::UnknownResource
+                        .because(format!("use one of {}", known.join(", ")))),
+                };
+            amount.map(drop).map_err(|refusal| refusal.within(format!("the limit on {name}")))
+        })
     }
 }
 

@@ -164,7 +164,7 @@ impl ResourceList {
     }
 
     /// The list with names in lower case, as `-l` stores them.
-    pub(crate) fn normalised(&self) -> Self {
+    pub fn normalised(&self) -> Self {
         let mut list = Self::default();
         self.0.iter().for_each(|(name, value)| list.set(name, &value.0));
         list

@@ -1,0 +1,94 @@
+//! `kube-pbs logs`: a job's output, read from the node where it was written.
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use pbs_crds::Phase;
+use pbs_protocol::{JobQuery, JobView, OutputQuery, Selector};
+use pbs_syntax::{JobId, Stream};
+
+use crate::{Failure, server::Server};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Print a job's standard output and standard error
+#[derive(clap::Parser)]
+pub struct Args {
+    /// Keep printing until the job has ended
+    #[arg(short, long)]
+    follow: bool,
+    /// Namespace of a job that is given by name
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
+    /// An id such as 12 or 12[7], or the name of a PbsJob, as NAME or NAME[7]
+    job: String,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let server = Server::find()?;
+    let id = match args.job.parse() {
+        Ok(id) => id,
+        Err(_) => {
+            let (name, element) = args.job.split_at(args.job.find('[').unwrap_or(args.job.len()));
+            let name = name.rsplit('/').next().unwrap_or(name).to_owned();
+            let id =
+                look_up(&server, Selector::Object { namespace: args.namespace, name }).await?.id;
+            format!("{}{element}", id.number).parse()?
+        }
+    };
+    let mut offsets = [(Stream::Output, 0), (Stream::Error, 0)];
+    loop {
+        // Asked first, so that nothing written before the end is missed.
+        let job = look_up(&server, Selector::Id(id)).await?;
+        for (stream, offset) in
+            offsets.iter_mut().filter(|(stream, _)| job.options.joined(*stream) == *stream)
+        {
+            copy(&server, id, *stream, offset).await?;
+        }
+        match job.status.phase {
+            Some(phase) if args.follow && !phase.is_final() => {
+                tokio::time::sleep(FOLLOW_INTERVAL).await
+            }
+            Some(Phase::Succeeded | Phase::Running) | None => return Ok(()),
+            Some(phase) => {
+                // Silence would leave the reader guessing.
+                if offsets.iter().all(|(_, offset)| *offset == 0) {
+                    writeln!(
+                        io::stderr(),
+                        "{id} has no output: {phase:?}: {}",
+                        job.status.comment.unwrap_or_default()
+                    )?;
+                }
+                return Ok(());
+            }
+        }
+    }
+}
+
+async fn look_up(server: &Server, selector: Selector) -> Result<JobView, Failure> {
+    let query = JobQuery { selectors: vec![selector], ..JobQuery::default() };
+    let (mut jobs, refusals) = server.list(async |server| server.jobs(query.clone()).await).await?;
+    jobs.pop().ok_or(Failure(refusals))
+}
+
+async fn copy(
+    server: &Server,
+    job: JobId,
+    stream: Stream,
+    offset: &mut u64,
+) -> Result<(), Failure> {
+    loop {
+        let query = OutputQuery { job, stream, offset: *offset };
+        let bytes = server.call(async |server| server.output(query.clone()).await).await??.bytes;
+        if bytes.is_empty() {
+            return Ok(io::stdout().flush()?);
+        }
+        *offset += bytes.len() as u64;
+        match stream {
+            Stream::Output => io::stdout().write_all(&bytes)?,
+            Stream::Error => io::stderr().write_all(&bytes)?,
+        }
+    }
+}

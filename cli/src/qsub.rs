@@ -1,0 +1,193 @@
+//! `qsub`: turns a command line, a script and the caller's surroundings into a job.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, File},
+    io::{self, IsTerminal, Read, Write},
+    path::Path,
+    process::Command,
+};
+
+use pbs_crds::{PbsJob, PbsJobSpec};
+use pbs_protocol::Submit;
+use pbs_syntax::{ErrorCode, JobOptions, MAX_JOB_BYTES, QsubArgs, Refusal, normalise_script};
+use uuid::Uuid;
+
+use crate::{Failure, finish, server::Server};
+
+const HELP: &str = "\
+Submit a job
+
+Usage: qsub [OPTIONS] [SCRIPT]            the script is read from standard input if left out
+       qsub [OPTIONS] -- PROGRAM [ARG]...  runs a program with no shell
+
+Options may also stand in the script, on #PBS lines before its first command.
+  -l LIST     resources: nodes=2:ppn=8, select=, procs=, ncpus=, mem=, pmem=, walltime=, cput=, ...
+  -L TASKS    tasks=N[:lprocs=N][:memory=SIZE]
+  -n          use whole nodes
+  -q QUEUE    queue
+  -N NAME     job name
+  -t, -J RANGE[%LIMIT]   run as an array, such as 1-100%10
+  -o, -e PATH where standard output and error go
+  -j oe|eo    join them into one file
+  -k o|e|oe   write them in the home directory
+  -d DIR      start in DIR instead of the home directory
+  -w DIR      set $PBS_O_WORKDIR
+  -S SHELL    login shell that starts the script
+  -F ARGS     arguments for the script
+  -v LIST     pass variables: NAME=value or NAME
+  -V          pass the whole environment
+  -p NUMBER   priority, -1024 to 1023
+  -A ACCOUNT, -P PROJECT
+  -r y|n      whether the job may be run again
+  -K SECONDS  time between SIGTERM and SIGKILL
+  -W depend=afterok:ID | group_list=GROUP | umask=022
+  -C PREFIX   start of directive lines
+  -z          do not print the job's id
+  --dry-run   print the job as a PbsJob manifest; needs no cluster
+  --help, --version
+";
+
+/// Passed to the job as `PBS_O_<name>`.
+const ORIGINALS: [&str; 7] = ["HOME", "LOGNAME", "PATH", "MAIL", "SHELL", "TZ", "LANG"];
+
+fn bad_input(detail: String) -> Refusal {
+    ErrorCode::BadInput.because(detail)
+}
+
+fn text(what: &str, value: OsString) -> Result<String, Refusal> {
+    value.into_string().map_err(|value| bad_input(format!("{what} is not UTF-8 text: {value:?}")))
+}
+
+pub async fn run(words: Vec<OsString>) -> Result<(), Failure> {
+    let words =
+        words.into_iter().map(|word| text("an argument", word)).collect::<Result<Vec<_>, _>>()?;
+    match words.first().map(String::as_str) {
+        Some("--help") => return finish(HELP, Vec::new()),
+        Some("--version") => {
+            return finish(&format!("Version: {}\n", env!("CARGO_PKG_VERSION")), Vec::new());
+        }
+        _ => {}
+    }
+    let mut args = QsubArgs::from_command_line(words.clone())?;
+    // The operator finds the script's warnings by itself, but it never sees the command line.
+    let from_command_line = args.warnings.clone();
+    let mut warnings = from_command_line.clone();
+    if args.options.command.is_empty() {
+        let script = read_script(args.script_path.as_deref())?;
+        let mut directives =
+            QsubArgs::from_script(&script, args.options.directive_prefix.as_deref())?;
+        warnings.append(&mut directives.warnings);
+        args.fill_from(directives);
+        args.options.script = Some(script);
+    }
+    let (is_dry_run, is_quiet) = (args.dry_run, args.quiet);
+    let mut options = with_surroundings(args)?;
+    options.validate(&mut warnings)?;
+    // Workflow tools take any output but the id for a failure.
+    if io::stderr().is_terminal() {
+        warnings
+            .iter()
+            .try_for_each(|warning| writeln!(io::stderr(), "qsub: warning: {warning}"))?;
+    }
+    if is_dry_run {
+        return finish(&manifest(options, &warnings)?, Vec::new());
+    }
+
+    for (name, value) in ORIGINALS.into_iter().filter_map(|name| Some((name, env::var(name).ok()?)))
+    {
+        options.env.insert(format!("PBS_O_{name}"), value.as_str().into());
+    }
+    let submit = Submit {
+        token: Uuid::new_v4(),
+        options,
+        args: words.join(" "),
+        warnings: from_command_line,
+    };
+    let id = Server::find()?.call(async |server| server.submit(submit.clone()).await).await??;
+    finish(&if is_quiet { String::new() } else { format!("{id}\n") }, Vec::new())
+}
+
+fn read_script(path: Option<&str>) -> Result<String, Refusal> {
+    let source: io::Result<Box<dyn Read>> = match path {
+        Some(path) => File::open(path).map(|file| Box::new(file) as _),
+        None => Ok(Box::new(io::stdin())),
+    };
+    let (name, mut bytes) = (path.unwrap_or("STDIN"), Vec::new());
+    source
+        .and_then(|source| source.take(MAX_JOB_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| {
+            let cause = error.to_string();
+            bad_input(format!(
+                "script file '{name}' cannot be loaded - {}",
+                cause.split(" (os error").next().unwrap_or(&cause)
+            ))
+        })?;
+    if bytes.len() > MAX_JOB_BYTES {
+        return Err(bad_input(format!(
+            "script '{name}' is over the limit of {} KiB; move data into files, or run a program with qsub -- PROGRAM",
+            MAX_JOB_BYTES >> 10
+        )));
+    }
+    str::from_utf8(&bytes).map(normalise_script).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
+        bad_input(format!("line {line} of script '{name}' is not UTF-8 text; save it as UTF-8, or convert it with iconv"))
+    })
+}
+
+/// Fills in what depends on where, and with which environment, `qsub` is run.
+fn with_surroundings(args: QsubArgs) -> Result<JobOptions, Refusal> {
+    let QsubArgs { mut options, export_all, exports, script_path, .. } = args;
+    let program = script_path.as_ref().or(options.command.first());
+    let default_name = program
+        .and_then(|path| Path::new(path).file_name()?.to_str())
+        .unwrap_or("STDIN")
+        .to_owned();
+    options.job_name.get_or_insert(default_name);
+
+    let resolve = |path: &str, code: ErrorCode| {
+        let found = fs::canonicalize(path).ok().filter(|path| path.is_dir()).ok_or_else(|| {
+            code.because(format!("Requested working directory '{path}' is not a valid directory; create it, or name another"))
+        })?;
+        text("the working directory", found.into())
+    };
+    options.init_dir =
+        options.init_dir.map(|path| resolve(&path, ErrorCode::BadInput)).transpose()?;
+    let work_dir = options.work_dir.as_deref().or(options.init_dir.as_deref()).unwrap_or(".");
+    options.work_dir = Some(resolve(work_dir, ErrorCode::BadWorkDir)?);
+
+    let named = exports
+        .into_iter()
+        .map(|name| (name.clone().into(), env::var_os(name).unwrap_or_default()));
+    for (name, value) in named.chain(env::vars_os().filter(|_| export_all)) {
+        let name = text("a variable's name", name)?;
+        let value = text(&format!("variable {name}"), value)?;
+        options.env.entry(name).or_insert(value.as_str().into());
+    }
+    Ok(options)
+}
+
+fn manifest(options: JobOptions, warnings: &[String]) -> Result<String, Failure> {
+    let whoami = Command::new("id").arg("-un").output()?;
+    let user =
+        whoami.status.success().then(|| String::from_utf8_lossy(&whoami.stdout).trim().to_owned());
+    let name = object_name(options.job_name.as_deref().unwrap_or_default());
+    let job = PbsJob::new(&name, PbsJobSpec { user, options, cancel: false });
+    let yaml = pbs_crds::to_yaml(&job).map_err(|error| bad_input(error.to_string()))?;
+    Ok(warnings
+        .iter()
+        .map(|warning| format!("# warning: {}\n", warning.replace(char::is_control, " ")))
+        .chain([yaml])
+        .collect())
+}
+
+/// The job's name within Kubernetes' rules.
+fn object_name(job_name: &str) -> String {
+    let words: Vec<_> = job_name
+        .split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .collect();
+    let name: String = words.join("-").to_ascii_lowercase().chars().take(63).collect();
+    if name.is_empty() { "job" } else { name.trim_end_matches('-') }.to_owned()
+}

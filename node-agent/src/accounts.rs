@@ -1,0 +1,93 @@
+//! Users and groups, from the host's own `getent` and `id`, so that LDAP and SSSD work.
+
+use std::{
+    collections::HashMap,
+    process::Stdio,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use pbs_supervisor::Account;
+use tokio::{process::Command, sync::OnceCell};
+
+const TIMEOUT: Duration = Duration::from_secs(20);
+const CACHE_TIME: Duration = Duration::from_secs(30);
+pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+#[derive(Debug, thiserror::Error)]
+pub enum LookupError {
+    #[error("there is no such name")]
+    Unknown,
+    /// The node's fault, not the job's.
+    #[error("the name service failed: {0}")]
+    Failed(String),
+}
+
+type Cached = (Instant, Arc<OnceCell<String>>);
+
+#[derive(Default)]
+pub struct Accounts {
+    /// Answers by command line. A burst of launches waits for one look-up.
+    cache: Mutex<HashMap<Vec<String>, Cached>>,
+}
+
+impl Accounts {
+    /// Looks a user up by name or by uid.
+    pub async fn user(&self, key: &str) -> Result<Account, LookupError> {
+        let entry = self.ask(&["getent", "--", "passwd", key]).await?;
+        let mut account = parse_passwd(&entry)
+            .ok_or_else(|| LookupError::Failed(format!("odd entry for {key}")))?;
+        let groups = self.ask(&["id", "-G", "--", &account.name]).await?;
+        account.groups = groups.split_whitespace().filter_map(|gid| gid.parse().ok()).collect();
+        Ok(account)
+    }
+
+    pub async fn group(&self, name: &str) -> Result<u32, LookupError> {
+        let entry = self.ask(&["getent", "--", "group", name]).await?;
+        entry.split(':').nth(2).and_then(|gid| gid.parse().ok()).ok_or(LookupError::Unknown)
+    }
+
+    async fn ask(&self, words: &[&str]) -> Result<String, LookupError> {
+        let answer = {
+            let mut cache = self.cache.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+            cache.retain(|_, (since, _)| since.elapsed() < CACHE_TIME);
+            let key = words.iter().map(|word| word.to_string()).collect();
+            cache.entry(key).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
+        };
+        answer.get_or_try_init(|| run(words)).await.cloned()
+    }
+}
+
+async fn run(words: &[&str]) -> Result<String, LookupError> {
+    let failed = |cause: String| LookupError::Failed(format!("{}: {cause}", words.join(" ")));
+    let mut command = Command::new(words[0]);
+    command
+        .args(&words[1..])
+        .env_clear()
+        .env("PATH", SYSTEM_PATH)
+        .stdin(Stdio::null())
+        .kill_on_drop(true);
+    let output = tokio::time::timeout(TIMEOUT, command.output())
+        .await
+        .map_err(|error| failed(error.to_string()))?;
+    let output = output.map_err(|error| failed(error.to_string()))?;
+    match output.status.code() {
+        Some(0) => Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned()),
+        Some(2) => Err(LookupError::Unknown),
+        _ => Err(failed(output.status.to_string())),
+    }
+}
+
+fn parse_passwd(entry: &str) -> Option<Account> {
+    let [name, _, uid, gid, _, home, shell] = entry.split(':').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some(Account {
+        name: name.to_owned(),
+        uid: uid.parse().ok()?,
+        gid: gid.parse().ok()?,
+        groups: Vec::new(),
+        home: home.into(),
+        shell: if shell.is_empty() { "/bin/sh" } else { shell }.into(),
+    })
+}

@@ -1,0 +1,213 @@
+//! The agent's main loop: the node's runs, and the orders that concern them.
+
+use std::{collections::HashMap, convert::Infallible, error::Error, io, sync::Arc, time::Duration};
+
+use pbs_protocol::{Hello, JobContext, KnownRun, Launch, Order, OutputChunk, Report};
+use pbs_supervisor::{Command, ReadReply, record};
+use pbs_syntax::{Cause, NodeName, Outcome, RunId, RunState, Slice, Stream};
+use tokio::{
+    io::AsyncReadExt,
+    sync::{mpsc, watch},
+};
+
+use crate::{
+    host::{Host, decline},
+    operator::Operator,
+    run::Relay,
+};
+
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(2);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
+
+type Reports = mpsc::UnboundedSender<Report>;
+
+struct Run {
+    /// `None` if a crash left the run's record empty.
+    slice: Option<Slice>,
+    state: RunState,
+    command: watch::Sender<Option<Command>>,
+}
+
+pub struct Agent {
+    host: Arc<Host>,
+    runs: HashMap<RunId, Run>,
+    states: mpsc::UnboundedReceiver<(RunId, RunState)>,
+    state_sender: mpsc::UnboundedSender<(RunId, RunState)>,
+}
+
+impl Agent {
+    /// Takes over the runs that earlier agents left on the node.
+    pub fn adopt(host: Arc<Host>) -> io::Result<Self> {
+        let (state_sender, states) = mpsc::unbounded_channel();
+        let mut agent = Self { host, runs: HashMap::new(), states, state_sender };
+        for id in agent.host.spool.runs()? {
+            let slice =
+                record::read(&agent.host.spool.run_directory(id))?.map(|(header, _)| header.slice);
+            agent.follow(id, slice, None);
+        }
+        Ok(agent)
+    }
+
+    fn follow(&mut self, id: RunId, slice: Option<Slice>, launch: Option<Launch>) {
+        let alone = launch
+            .as_ref()
+            .and_then(|launch| launch.script.as_ref())
+            .is_some_and(|script| script.alone);
+        let (sender, command) = watch::channel(alone.then_some(Command::Start));
+        self.runs.insert(id, Run { slice, state: RunState::Preparing, command: sender });
+        let states = self.state_sender.clone();
+        let relay = Relay {
+            id,
+            host: self.host.clone(),
+            command,
+            states,
+            may_have_started: launch.is_none(),
+        };
+        tokio::spawn(relay.follow(launch));
+    }
+
+    pub async fn obey(mut self, operator: &Operator) -> Infallible {
+        let mut pause = FIRST_RETRY;
+        loop {
+            let Err(error) = self.session(operator, &mut pause).await;
+            tracing::warn!(
+                error = crate::operator::chain(error.as_ref()),
+                "no connection to the operator"
+            );
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_RETRY);
+        }
+    }
+
+    async fn session(
+        &mut self,
+        operator: &Operator,
+        pause: &mut Duration,
+    ) -> Result<Infallible, Box<dyn Error>> {
+        let (reports, mut orders) = operator.attach().await?;
+        let Some(Order::Welcome { term, node }) = orders.message().await? else {
+            return Err("the operator sent no welcome".into());
+        };
+        match self.host.spool.term() {
+            obeyed if term < obeyed => {
+                return Err(format!(
+                    "its term {term} is older than {obeyed}, which this node has obeyed"
+                )
+                .into());
+            }
+            obeyed if term > obeyed => self.host.spool.set_term(term)?,
+            _ => {}
+        }
+        reports.send(Report::Hello(self.hello()?))?;
+        tracing::info!(%node, term, "connected to the operator");
+        *pause = FIRST_RETRY;
+        loop {
+            tokio::select! {
+                order = orders.message() => self.carry_out(order?.ok_or("the operator hung up")?, &node, &reports),
+                Some((id, state)) = self.states.recv() => {
+                    if let Some(run) = self.runs.get_mut(&id) {
+                        run.state = state.clone();
+                        reports.send(Report::Run(id, state))?;
+                    }
+                }
+            }
+        }
+    }
+
+    fn hello(&self) -> io::Result<Hello> {
+        let known = |(id, run): (&RunId, &Run)| KnownRun {
+            id: *id,
+            slice: run.slice.clone(),
+            state: run.state.clone(),
+        };
+        Ok(Hello {
+            incarnation: self.host.spool.incarnation.clone(),
+            facts: self.host.facts(),
+            runs: self.runs.iter().map(known).collect(),
+            outputs: self.host.spool.guest_outputs()?,
+        })
+    }
+
+    fn carry_out(&mut self, order: Order, node: &NodeName, reports: &Reports) {
+        match order {
+            Order::Welcome { .. } => {}
+            Order::Prepare(launch) if self.runs.contains_key(&launch.run) => {}
+            Order::Prepare(launch) => match self.holder_of(&launch.slice) {
+                None => self.follow(launch.run, Some(launch.slice.clone()), Some(*launch)),
+                Some(holder) => {
+                    let outcome =
+                        decline(format!("slots {} are in use by run {holder}", launch.slice.cores));
+                    let _ = reports.send(Report::Run(launch.run, RunState::Ended(outcome)));
+                }
+            },
+            Order::Start(id) => self.command(id, Command::Start),
+            Order::Stop(id, stop) => self.command(id, Command::Stop(stop)),
+            Order::Forget(id) => {
+                if self.runs.get(&id).is_some_and(|run| matches!(run.state, RunState::Ended(_))) {
+                    self.runs.remove(&id);
+                }
+            }
+            Order::DiscardOutput(job) => {
+                drop(tokio::spawn(tokio::fs::remove_dir_all(self.host.spool.guest_output(job))))
+            }
+            Order::ReadOutput { ticket, job, stream, offset } => {
+                let (host, node, reports) = (self.host.clone(), node.clone(), reports.clone());
+                tokio::spawn(async move {
+                    let chunk = tokio::time::timeout(
+                        READ_TIMEOUT,
+                        read_output(&host, &job, &node, stream, offset),
+                    )
+                    .await;
+                    let chunk = chunk
+                        .unwrap_or_else(|_| Err(format!("{node} took too long to read the file")));
+                    reports.send(Report::Output { ticket, chunk }).is_ok()
+                });
+            }
+        }
+    }
+
+    /// The node is the last judge of whether cores are free.
+    fn holder_of(&self, wanted: &Slice) -> Option<RunId> {
+        let overlaps = |held: &Slice| !held.cores.intersection(&wanted.cores).is_empty();
+        let mut live = self.runs.iter().filter(|(_, run)| !matches!(run.state, RunState::Ended(_)));
+        live.find(|(_, run)| run.slice.as_ref().is_some_and(overlaps)).map(|(id, _)| *id)
+    }
+
+    fn command(&self, id: RunId, command: Command) {
+        // Nothing takes back an order to stop.
+        if let Some(run) = self
+            .runs
+            .get(&id)
+            .filter(|run| !matches!(*run.command.borrow(), Some(Command::Stop(_))))
+        {
+            run.command.send_replace(Some(command));
+        }
+    }
+}
+
+async fn read_output(
+    host: &Host,
+    job: &JobContext,
+    node: &NodeName,
+    stream: Stream,
+    offset: u64,
+) -> Result<Option<OutputChunk>, String> {
+    let ask = async {
+        let request = host.read_request(job, node, stream, offset).await?;
+        let mut reply = Vec::new();
+        host.ask_spawner(&request)
+            .await
+            .map_err(decline)?
+            .read_to_end(&mut reply)
+            .await
+            .map_err(decline)?;
+        serde_json::from_slice(&reply).map_err(decline)
+    };
+    match ask.await {
+        Ok(ReadReply::Bytes(bytes)) => Ok(Some(OutputChunk { bytes })),
+        // A job that cannot start here has written nothing.
+        Ok(ReadReply::Missing) | Err(Outcome { cause: Cause::LaunchFailed, .. }) => Ok(None),
+        Ok(ReadReply::Failed(message)) | Err(Outcome { message, .. }) => Err(message),
+    }
+}

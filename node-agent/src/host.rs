@@ -1,0 +1,266 @@
+//! This machine: it turns the operator's orders into requests that need no further look-up.
+
+use std::{
+    io,
+    os::{fd::OwnedFd, unix::process::CommandExt},
+    path::{Path, PathBuf},
+};
+
+use pbs_crds::{IsolationKind, NodeFacts};
+use pbs_protocol::{JobContext, Launch, RunAs, ScriptLaunch};
+use pbs_supervisor::{Account, Exec, Pool, Program, Request, Task, record, socket_in};
+use pbs_syntax::{Cause, IndexSet, NodeName, Outcome, OutputFile, Stream};
+use rustix::thread::{CpuSet, sched_getaffinity};
+use tokio::{io::AsyncWriteExt, net::UnixStream, process::Child};
+
+use crate::{
+    Settings,
+    accounts::{Accounts, LookupError},
+    environment::{self, Environment},
+    spool::{Spool, private_directory},
+    topology::Topology,
+};
+
+pub struct Host {
+    settings: Settings,
+    topology: Topology,
+    pool: Pool,
+    pub spool: Spool,
+    pub accounts: Accounts,
+}
+
+/// The job is at fault, and would be on any attempt.
+fn refuse(message: String) -> Outcome {
+    Outcome::new(Cause::LaunchFailed, message)
+}
+
+/// The node is at fault, and the job may be tried again.
+pub fn decline(cause: impl ToString) -> Outcome {
+    Outcome::new(Cause::NotStarted, cause.to_string())
+}
+
+impl Host {
+    pub fn open(settings: Settings) -> io::Result<Self> {
+        let spool = Spool::open(&settings.state_dir)?;
+        let mask = sched_getaffinity(None)?;
+        let allowed: IndexSet =
+            (0..CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu)).map(|cpu| cpu as u32).collect();
+        let mut topology = Topology::discover(Path::new("/"), &allowed)?;
+        if let Some(share) = settings.share {
+            topology = topology.share(share);
+        }
+        let pool = Pool::named(&settings.cgroup);
+        pool.create(&topology.cpus(), &topology.numa_nodes(), topology.memory())?;
+        Ok(Self { settings, topology, pool, spool, accounts: Accounts::default() })
+    }
+
+    pub fn facts(&self) -> NodeFacts {
+        let uname = rustix::system::uname();
+        let uname = [uname.sysname(), uname.nodename(), uname.release(), uname.machine()];
+        NodeFacts {
+            domains: self.topology.domains(),
+            cpus: self.topology.cpus(),
+            isolation: match self.pool {
+                Pool::CgroupV1(_) => IsolationKind::CgroupV1,
+                Pool::Affinity => IsolationKind::Affinity,
+            },
+            uname: uname.map(|part| part.to_string_lossy()).join(" "),
+            message: self.topology.message.clone(),
+        }
+    }
+
+    pub fn start_spawner(&self) -> io::Result<Child> {
+        let (_handle, socket) = socket_in(self.spool.spawner_directory())?;
+        // Whoever can connect can run anything as anyone.
+        let listener = crate::socket::bind_with_mode(&socket, 0o600)?;
+        let mut command = std::process::Command::new("/proc/self/exe");
+        command.arg0("kube-pbs").arg("supervisor").env_clear().stdin(OwnedFd::from(listener));
+        pbs_supervisor::die_with_parent(&mut command);
+        tokio::process::Command::from(command).spawn()
+    }
+
+    pub async fn ask_spawner(&self, request: &Request) -> io::Result<UnixStream> {
+        let mut connection = connect(self.spool.spawner_directory()).await?;
+        connection.write_all(&pbs_supervisor::line(request)).await?;
+        Ok(connection)
+    }
+
+    /// The task for a launch, or the outcome of one that cannot be carried out.
+    pub async fn task(&self, launch: Launch) -> Result<Task, Outcome> {
+        let Launch { run, job, slice, script } = launch;
+        let located = self.topology.locate(&slice);
+        let (cpus, numa_nodes) =
+            located.ok_or_else(|| decline(format!("it has no slots {}", slice.cores)))?;
+        let account = self.account(&job, &slice.node).await?;
+        let directory = self.spool.run_directory(run);
+        let program = script
+            .map(|script| self.program(&job, script, account, &slice.node, &directory))
+            .transpose()?;
+        let incarnation = self.spool.incarnation.clone();
+        let header = record::Header {
+            format: record::FORMAT,
+            run,
+            slice,
+            incarnation,
+            pool: self.pool.clone(),
+        };
+        Ok(Task { directory, header, cpus, numa_nodes, program })
+    }
+
+    pub async fn read_request(
+        &self,
+        job: &JobContext,
+        node: &NodeName,
+        stream: Stream,
+        offset: u64,
+    ) -> Result<Request, Outcome> {
+        let account = self.account(job, node).await?;
+        let file =
+            self.output_file(job, stream, &account, &environment::of_job(job, &account, node))?;
+        Ok(Request::Read { account, file, offset })
+    }
+
+    async fn account(&self, job: &JobContext, node: &NodeName) -> Result<Account, Outcome> {
+        let explain = |what: String| {
+            move |error| match error {
+                LookupError::Unknown => refuse(format!(
+                    "there is no {what} on {node}; check the name, or create it there"
+                )),
+                LookupError::Failed(_) => decline(error),
+            }
+        };
+        let mut account = match &job.run_as {
+            RunAs::Guest { namespace } => {
+                let stand_in =
+                    self.accounts.user(&self.settings.guest_account).await.map_err(decline)?;
+                Account {
+                    home: self.spool.guest_home(namespace),
+                    shell: "/bin/sh".into(),
+                    ..stand_in
+                }
+            }
+            RunAs::User { name, uid, may_be_system } => {
+                // `getent` also takes a uid for a name, which would get around a grant by name.
+                let found = self.accounts.user(name).await;
+                let found = found.and_then(|account| {
+                    if account.name == *name { Ok(account) } else { Err(LookupError::Unknown) }
+                });
+                let account = found.map_err(explain(format!("user {name}")))?;
+                if let Some(uid) = uid.filter(|uid| *uid != account.uid) {
+                    return Err(refuse(format!(
+                        "{name} has uid {uid} on the submit host but {} on {node}",
+                        account.uid
+                    )));
+                }
+                if pbs_syntax::is_system_uid(account.uid) && !may_be_system {
+                    return Err(refuse(format!(
+                        "{name} is a system account on {node}; run as an ordinary user, or list it in the PbsServer's systemUsers"
+                    )));
+                }
+                account
+            }
+        };
+        if let Some(group) = &job.options.group {
+            account.gid =
+                self.accounts.group(group).await.map_err(explain(format!("group {group}")))?;
+            if !account.groups.contains(&account.gid) {
+                return Err(refuse(format!(
+                    "{} is not in group {group} on {node}; name a group that `id` lists",
+                    account.name
+                )));
+            }
+        }
+        Ok(account)
+    }
+
+    fn output_file(
+        &self,
+        job: &JobContext,
+        stream: Stream,
+        account: &Account,
+        env: &Environment,
+    ) -> Result<OutputFile, Outcome> {
+        let directory = match (&job.options.work_dir, &job.run_as) {
+            (Some(directory), _) => directory.into(),
+            (None, RunAs::Guest { .. }) => self.spool.guest_output(job.uid),
+            (None, RunAs::User { .. }) => account.home.clone(),
+        };
+        let file = job.options.output_file(stream, job.id, &directory, Some(env));
+        file.map_err(|message| Outcome {
+            exit_status: Some(Outcome::BAD_OUTPUT),
+            ..refuse(message)
+        })
+    }
+
+    fn program(
+        &self,
+        job: &JobContext,
+        script: ScriptLaunch,
+        account: Account,
+        node: &NodeName,
+        directory: &Path,
+    ) -> Result<Program, Outcome> {
+        let options = &job.options;
+        if matches!(job.run_as, RunAs::Guest { .. }) {
+            private_directory(&account.home, &account).map_err(decline)?;
+            private_directory(&self.spool.guest_output(job.uid), &account).map_err(decline)?;
+        }
+        let mut env = environment::of_job(job, &account, node);
+        let stdout = self.output_file(job, Stream::Output, &account, &env)?;
+        let stderr = self.output_file(job, Stream::Error, &account, &env)?;
+        // Open MPI looks for a file named as the job.
+        let node_file = directory.join(job.id.to_string());
+        environment::add_run(&mut env, job, &script, &node_file, &self.settings);
+
+        let shell = options
+            .shell
+            .as_deref()
+            .and_then(|list| shell_for(list, node))
+            .unwrap_or(account.shell.clone());
+        env.insert("SHELL".to_owned(), shell.display().to_string());
+        let work_dir = PathBuf::from(&env["PBS_O_WORKDIR"]);
+        let (exec, default_start) = match options.script.clone() {
+            Some(text) => {
+                (Exec::Script { shell, text, args: options.args.clone() }, account.home.clone())
+            }
+            None => (Exec::Command(options.command.clone()), work_dir.clone()),
+        };
+        Ok(Program {
+            start_directory: options
+                .init_dir
+                .as_ref()
+                .map_or(default_start, |directory| work_dir.join(directory)),
+            node_file_text: script
+                .ranks
+                .iter()
+                .map(|(node, ranks)| format!("{node}\n").repeat(*ranks as usize))
+                .collect(),
+            umask: script.umask,
+            limits: script.limits,
+            kill_delay: script.kill_delay,
+            account,
+            exec,
+            env,
+            stdout,
+            stderr,
+            node_file,
+        })
+    }
+}
+
+/// Connects to the control socket in `directory`.
+pub async fn connect(directory: &Path) -> io::Result<UnixStream> {
+    let (_handle, socket) = socket_in(directory)?;
+    UnixStream::connect(socket).await
+}
+
+/// Picks from `-S /bin/bash,/bin/ksh@n2` the entry for this node, else the one for any.
+fn shell_for(list: &str, node: &NodeName) -> Option<PathBuf> {
+    let for_node = list
+        .split(',')
+        .find_map(|entry| entry.split_once('@').filter(|(_, host)| node.answers_to(host)));
+    for_node
+        .map(|(shell, _)| shell)
+        .or(list.split(',').find(|entry| !entry.contains('@')))
+        .map(PathBuf::from)
+}

@@ -1,0 +1,76 @@
+//! The agent's connection to the operator: TLS one way, and the node's token the other.
+
+use std::{error::Error, fs, path::PathBuf, sync::Mutex, time::Duration};
+
+use http::{HeaderMap, header::AUTHORIZATION};
+use pbs_protocol::{OPERATOR_NAME, Order, Report, agents_client::AgentsClient};
+use pbs_supervisor::at;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{
+    Streaming,
+    metadata::MetadataMap,
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
+};
+
+use crate::Settings;
+
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Operator {
+    url: String,
+    ca_file: PathBuf,
+    token_file: PathBuf,
+    /// The connection that the stream of orders last came over. Commands share it.
+    channel: Mutex<Option<Channel>>,
+}
+
+impl Operator {
+    pub fn new(settings: &Settings) -> Self {
+        let Settings { operator: url, ca_file, token_file, .. } = settings.clone();
+        Self { url, ca_file, token_file, channel: Mutex::default() }
+    }
+
+    /// Both files are read anew each time, because Kubernetes replaces them.
+    pub fn credentials(&self) -> Result<HeaderMap, Box<dyn Error>> {
+        let token = at(&self.token_file, fs::read_to_string(&self.token_file))?;
+        Ok(HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {}", token.trim()).parse()?)]))
+    }
+
+    pub fn channel(&self) -> Option<Channel> {
+        self.channel.lock().ok()?.clone()
+    }
+
+    pub async fn attach(
+        &self,
+    ) -> Result<(mpsc::UnboundedSender<Report>, Streaming<Order>), Box<dyn Error>> {
+        let authority = Certificate::from_pem(at(&self.ca_file, fs::read(&self.ca_file))?);
+        let endpoint = Endpoint::from_shared(self.url.clone())?
+            .tls_config(
+                ClientTlsConfig::new()
+                    .ca_certificate(authority)
+                    .domain_name(OPERATOR_NAME)
+                    .timeout(TIMEOUT),
+            )?
+            .connect_timeout(TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(TIMEOUT);
+        let channel = endpoint.connect().await?;
+
+        let (reports, outbox) = mpsc::unbounded_channel();
+        let mut request = tonic::Request::new(UnboundedReceiverStream::new(outbox));
+        *request.metadata_mut() = MetadataMap::from_headers(self.credentials()?);
+        let orders = AgentsClient::new(channel.clone()).attach(request).await?.into_inner();
+        if let Ok(mut current) = self.channel.lock() {
+            *current = Some(channel);
+        }
+        Ok((reports, orders))
+    }
+}
+
+/// An error with its causes, on one line.
+pub fn chain(error: &dyn Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| (*error).source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,113 @@
+//! The node's state directory.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, PermissionsExt, lchown},
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use pbs_supervisor::{Account, Pool, at};
+use pbs_syntax::RunId;
+use uuid::Uuid;
+
+const RUNS: &str = "runs";
+const GUEST_HOMES: &str = "guests";
+const GUEST_OUTPUT: &str = "output";
+
+pub struct Spool {
+    root: PathBuf,
+    /// Names this boot together with these records; see `Placement::incarnation`.
+    pub incarnation: String,
+    /// Two agents on one directory would each take the other's runs for abandoned.
+    _lock: File,
+}
+
+impl Spool {
+    pub fn open(root: &Path) -> io::Result<Self> {
+        for directory in
+            [root.to_owned(), root.join(RUNS), root.join(GUEST_HOMES), root.join(GUEST_OUTPUT)]
+        {
+            at(&directory, fs::create_dir_all(&directory))?;
+            // Users reach their own files in here, and list nothing.
+            fs::set_permissions(&directory, Permissions::from_mode(0o711))?;
+        }
+        let lock = File::open(root)?;
+        lock.lock()?;
+
+        // It lies among the runs, so whatever wipes them wipes it too.
+        let path = root.join(RUNS).join("incarnation");
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let incarnation = match fs::read_to_string(&path).unwrap_or_default().strip_prefix(&boot) {
+            Some(known) if !known.is_empty() => known.to_owned(),
+            _ => {
+                let fresh = Uuid::new_v4().simple().to_string()[..10].to_owned();
+                at(&path, fs::write(&path, boot + &fresh))?;
+                fresh
+            }
+        };
+        Ok(Self { root: root.to_owned(), incarnation, _lock: lock })
+    }
+
+    pub fn spawner_directory(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn run_directory(&self, run: RunId) -> PathBuf {
+        self.root.join(RUNS).join(run.to_string())
+    }
+
+    pub fn runs(&self) -> io::Result<Vec<RunId>> {
+        self.list(RUNS)
+    }
+
+    pub fn guest_home(&self, namespace: &str) -> PathBuf {
+        self.root.join(GUEST_HOMES).join(namespace)
+    }
+
+    /// Where a guest job's output stays until the job is deleted.
+    pub fn guest_output(&self, job: Uuid) -> PathBuf {
+        self.root.join(GUEST_OUTPUT).join(job.to_string())
+    }
+
+    pub fn guest_outputs(&self) -> io::Result<Vec<Uuid>> {
+        self.list(GUEST_OUTPUT)
+    }
+
+    fn list<T: FromStr>(&self, directory: &str) -> io::Result<Vec<T>> {
+        let entries = fs::read_dir(self.root.join(directory))?.collect::<io::Result<Vec<_>>>()?;
+        Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+    }
+
+    /// The highest term of an operator that this node has obeyed.
+    pub fn term(&self) -> u64 {
+        fs::read_to_string(self.root.join("term"))
+            .ok()
+            .and_then(|text| text.parse().ok())
+            .unwrap_or(0)
+    }
+
+    pub fn set_term(&self, term: u64) -> io::Result<()> {
+        let draft = self.root.join("term.new");
+        let mut file = at(&draft, File::create(&draft))?;
+        write!(file, "{term}")?;
+        file.sync_all()?;
+        fs::rename(draft, self.root.join("term"))
+    }
+}
+
+/// Makes a directory that only `account` can enter.
+pub fn private_directory(path: &Path, account: &Account) -> io::Result<()> {
+    at(path, fs::DirBuilder::new().recursive(true).mode(0o700).create(path))?;
+    at(path, lchown(path, Some(account.uid), None))
+}
+
+/// Ends a stopped agent's jobs and removes their cgroups.
+pub fn take_apart(state_dir: &Path, cgroup: &str, message: &str) -> io::Result<()> {
+    let runs = state_dir.join(RUNS);
+    if runs.exists() {
+        pbs_supervisor::end_every_run(&runs, message)?;
+    }
+    Pool::named(cgroup).remove()
+}

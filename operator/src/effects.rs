@@ -1,0 +1,192 @@
+//! Carries the state's effects to the API server.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{
+    Api, Client, Resource,
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    runtime::events::{Event, EventType, Recorder, Reporter},
+};
+use pbs_crds::{PbsJob, PbsNode, PbsQueue, PbsServer};
+use pbs_syntax::JobId;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+use tokio::sync::{Semaphore, mpsc};
+
+use crate::{
+    ledger::Ledger,
+    owner::Handle,
+    state::{Effect, ObjectKey, WriteResult},
+};
+
+pub const MANAGER: &str = "kube-pbs";
+const DEADLINE: Duration = Duration::from_secs(15);
+const RETRY: Duration = Duration::from_millis(500);
+const EVENT_INTERVAL: Duration = Duration::from_millis(50);
+/// Events beyond these are dropped; what they say is in a status too.
+const EVENTS_WAITING: usize = 256;
+const DELETES_AT_ONCE: usize = 4;
+
+/// Gives a call to the API server a deadline, which the client does not do by itself.
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+    tokio::time::timeout(DEADLINE, request)
+        .await
+        .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
+}
+
+pub fn has_code(error: &kube::Error, code: u16) -> bool {
+    matches!(error, kube::Error::Api(status) if status.code == code)
+}
+
+/// Repeats a call that is safe to repeat until it succeeds.
+pub async fn insist<T, F: Future<Output = kube::Result<T>>>(
+    what: &str,
+    mut request: impl FnMut() -> F,
+) -> T {
+    loop {
+        match call(request()).await {
+            Ok(value) => return value,
+            Err(error) => tracing::warn!(%error, "cannot {what}; trying again"),
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+#[derive(Clone)]
+pub struct Writer {
+    client: Client,
+    ledger: Arc<Ledger>,
+    state: Handle,
+    events: mpsc::Sender<(Box<ObjectReference>, Event)>,
+    deletes: Arc<Semaphore>,
+}
+
+impl Writer {
+    pub fn new(client: Client, ledger: Ledger, state: Handle, identity: &str) -> Self {
+        let reporter =
+            Reporter { controller: MANAGER.to_owned(), instance: Some(identity.to_owned()) };
+        let recorder = Recorder::new(client.clone(), reporter);
+        let (events, mut outbox) = mpsc::channel::<(Box<ObjectReference>, Event)>(EVENTS_WAITING);
+        tokio::spawn(async move {
+            while let Some((about, event)) = outbox.recv().await {
+                log_failure("record an event", call(recorder.publish(&event, &about)).await);
+                tokio::time::sleep(EVENT_INTERVAL).await;
+            }
+        });
+        Self {
+            client,
+            ledger: Arc::new(ledger),
+            state,
+            events,
+            deletes: Arc::new(Semaphore::new(DELETES_AT_ONCE)),
+        }
+    }
+
+    pub fn start(&self, effect: Effect) {
+        tokio::spawn(self.clone().carry_out(effect));
+    }
+
+    async fn carry_out(self, effect: Effect) {
+        match effect {
+            Effect::WriteStatus(key, object) => {
+                let result = match call(self.jobs(&key).replace_status(
+                    &key.name,
+                    &PostParams::default(),
+                    &object,
+                ))
+                .await
+                {
+                    Ok(stored) => WriteResult::Stored(Box::new(stored)),
+                    Err(error) => {
+                        if !has_code(&error, 409) && !has_code(&error, 404) {
+                            tracing::warn!(%error, job = key.name, "cannot write a status; trying again");
+                            tokio::time::sleep(RETRY).await;
+                        }
+                        self.refetch(&key).await
+                    }
+                };
+                self.state.tell(move |state| state.written(key.uid, result)).await;
+            }
+            Effect::Refetch(key) => {
+                let result = self.refetch(&key).await;
+                self.state.tell(move |state| state.written(key.uid, result)).await;
+            }
+            Effect::DeleteJob(key) => self.delete(&key).await,
+            Effect::ReserveNumbers(until) => {
+                insist("reserve job numbers", || self.ledger.reserve(until)).await;
+                self.state.tell(move |state| state.numbers_reserved(until)).await;
+            }
+            Effect::CreateNode(name) => {
+                let node = PbsNode::new(name.as_str(), Default::default());
+                log_failure(
+                    "create a PbsNode",
+                    call(Api::all(self.client).create(&PostParams::default(), &node)).await,
+                );
+            }
+            Effect::NodeStatus(name, status) => {
+                self.summarise::<PbsNode>(name.as_str(), status).await
+            }
+            Effect::QueueStatus(name, status) => self.summarise::<PbsQueue>(&name, status).await,
+            Effect::ServerStatus(status) => {
+                self.summarise::<PbsServer>(JobId::SERVER, status).await
+            }
+            Effect::Warn { about, reason, note } => {
+                let note = Some(note[..note.floor_char_boundary(1024)].to_owned());
+                let event = Event {
+                    type_: EventType::Warning,
+                    reason,
+                    note,
+                    action: "Run".to_owned(),
+                    secondary: None,
+                };
+                let _ = self.events.try_send((about, event));
+            }
+            Effect::Resign(_) => {}
+        }
+    }
+
+    fn jobs(&self, key: &ObjectKey) -> Api<PbsJob> {
+        Api::namespaced(self.client.clone(), &key.namespace)
+    }
+
+    async fn refetch(&self, key: &ObjectKey) -> WriteResult {
+        let jobs = self.jobs(key);
+        // `get_opt` takes only the API server's own word for "not found", not a proxy's 404.
+        let found = insist("read a job", || jobs.get_opt(&key.name)).await;
+        let same = found.filter(|object| ObjectKey::of(&object.metadata).as_ref() == Some(key));
+        same.map_or(WriteResult::Gone, |object| WriteResult::Found(Box::new(object)))
+    }
+
+    async fn delete(&self, key: &ObjectKey) {
+        let _turn = self.deletes.acquire().await;
+        let preconditions =
+            Preconditions { uid: Some(key.uid.to_string()), resource_version: None };
+        let (jobs, params) = (self.jobs(key), DeleteParams::default().preconditions(preconditions));
+        insist("delete a finished job", || async {
+            jobs.delete(&key.name, &params).await.map(drop).or_else(|error| {
+                if has_code(&error, 404) || has_code(&error, 409) { Ok(()) } else { Err(error) }
+            })
+        })
+        .await;
+    }
+
+    /// A failure is mended by the next tick that finds the stored status different.
+    async fn summarise<K>(&self, name: &str, status: impl Serialize)
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+    {
+        let patch = Patch::Apply(
+            json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "status": status}),
+        );
+        let (api, params) =
+            (Api::<K>::all(self.client.clone()), PatchParams::apply(MANAGER).force());
+        log_failure("write a status", call(api.patch_status(name, &params, &patch)).await);
+    }
+}
+
+fn log_failure<T>(what: &str, result: kube::Result<T>) {
+    if let Err(error) = result {
+        tracing::warn!(%error, "cannot {what}");
+    }
+}

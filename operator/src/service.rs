@@ -1,0 +1,282 @@
+//! The gRPC services. They find out who calls, and leave every decision to the state.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use kube::{Api, Client, ResourceExt, api::PostParams};
+use pbs_crds::PbsJob;
+use pbs_protocol::{
+    Answer, Cancel, Everything, JobQuery, JobView, NodeView, Order, OutputChunk, OutputQuery,
+    QueueView, Refusals, Report, Submit,
+    agents_server::{Agents, AgentsServer},
+    commands_server::{Commands, CommandsServer},
+};
+use pbs_syntax::{ErrorCode, JobId, NodeName};
+use tokio::sync::{Mutex, Semaphore, mpsc, oneshot};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{
+    Request, Response, Status, Streaming,
+    transport::{Server, ServerTlsConfig, server::TcpIncoming},
+};
+
+use crate::{
+    auth::Authenticator,
+    effects::{call, has_code},
+    owner::Handle,
+    state::{Caller, Connection, State},
+    tls::{Authority, BoxError, RENEW_AFTER},
+};
+
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(25);
+const CREATES_AT_ONCE: usize = 16;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Items<T> = BoxStream<'static, Result<T, Status>>;
+type ReadResult = Result<Option<OutputChunk>, String>;
+
+#[derive(Clone)]
+pub struct Service(Arc<Shared>);
+
+struct Shared {
+    state: Handle,
+    term: u64,
+    authenticator: Authenticator,
+    jobs: Api<PbsJob>,
+    creates: Semaphore,
+    /// Reads of output that a node has yet to answer.
+    reads: Mutex<HashMap<(NodeName, u64), oneshot::Sender<ReadResult>>>,
+    tickets: AtomicU64,
+}
+
+impl Service {
+    pub fn new(client: Client, namespace: &str, term: u64, state: Handle) -> Self {
+        Self(Arc::new(Shared {
+            state,
+            term,
+            authenticator: Authenticator::new(client.clone(), namespace),
+            jobs: Api::namespaced(client, namespace),
+            creates: Semaphore::new(CREATES_AT_ONCE),
+            reads: Mutex::default(),
+            tickets: AtomicU64::default(),
+        }))
+    }
+
+    pub async fn serve(
+        self,
+        address: SocketAddr,
+        authority: &Authority,
+    ) -> Result<Infallible, BoxError> {
+        loop {
+            let server = Server::builder()
+                .tls_config(
+                    ServerTlsConfig::new().identity(authority.issue()?).timeout(PING_INTERVAL),
+                )?
+                .http2_keepalive_interval(Some(PING_INTERVAL))
+                .http2_keepalive_timeout(Some(PING_INTERVAL))
+                .add_service(AgentsServer::new(self.clone()))
+                .add_service(CommandsServer::new(self.clone()))
+                .serve_with_incoming(TcpIncoming::bind(address)?.with_nodelay(Some(true)));
+            // Only the listener is replaced; open connections have tasks of their own.
+            if let Ok(ended) = tokio::time::timeout(RENEW_AFTER, server).await {
+                ended?;
+            }
+        }
+    }
+
+    /// Authenticates the caller, and puts a question to the state in their name.
+    async fn ask<M: Send + 'static, T: Send + 'static>(
+        &self,
+        request: Request<M>,
+        question: impl FnOnce(&mut State, &Caller, M) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let (metadata, _, message) = request.into_parts();
+        let caller = self.0.authenticator.caller(&metadata).await?;
+        self.0.state.ask(move |state| question(state, &caller, message)).await
+    }
+
+    async fn create(self, caller: Caller, submit: Submit) -> Result<Answer<JobId>, Status> {
+        let Shared { state, jobs, creates, .. } = &*self.0;
+        let _turn = creates.acquire().await;
+        let asker = caller.clone();
+        let object = match state.ask(move |state| state.prepare_submission(&asker, submit)).await? {
+            Ok(object) => {
+                object.ok_or_else(|| Status::unavailable("job numbers are being reserved"))?
+            }
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        let name = object.name_any();
+        let created = match call(jobs.create(&PostParams::default(), &object)).await {
+            Err(error) if has_code(&error, 409) => call(jobs.get(&name)).await,
+            created => created,
+        };
+        let error = match created {
+            Ok(object) => {
+                return state.ask(move |state| state.complete_submission(&caller, object)).await;
+            }
+            Err(error) => error,
+        };
+        state.tell(move |state| state.abandon_submission(&name)).await;
+        match error {
+            kube::Error::Api(status) if matches!(status.code, 400 | 403 | 413 | 422) => {
+                Ok(Err(ErrorCode::InvalidRequest
+                    .because(format!("Kubernetes refused the job: {}", status.message))))
+            }
+            error => Err(Status::unavailable(format!(
+                "the Kubernetes API server did not answer: {error}"
+            ))),
+        }
+    }
+
+    async fn read_from(
+        &self,
+        node: &NodeName,
+        connection: Option<Connection>,
+        order: impl FnOnce(u64) -> Order,
+    ) -> ReadResult {
+        let down = || format!("{node}, where the job ran, is down");
+        let ticket = self.0.tickets.fetch_add(1, Ordering::Relaxed);
+        let (reply, answer) = oneshot::channel();
+        let mut reads = self.0.reads.lock().await;
+        reads.retain(|_, waiting| !waiting.is_closed());
+        reads.insert((node.clone(), ticket), reply);
+        drop(reads);
+        connection.and_then(|connection| connection.send(order(ticket)).ok()).ok_or_else(down)?;
+        tokio::time::timeout(READ_TIMEOUT, answer)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .ok_or_else(down)?
+    }
+
+    async fn listen_to(
+        self,
+        node: NodeName,
+        connection: Connection,
+        mut reports: Streaming<Report>,
+    ) {
+        let state = &self.0.state;
+        while let Ok(Some(report)) = reports.message().await {
+            let (node, connection) = (node.clone(), connection.clone());
+            match report {
+                Report::Hello(hello) => {
+                    state.tell(move |state| state.node_connected(&node, connection, hello)).await
+                }
+                Report::Run(id, run) => {
+                    state.tell(move |state| state.node_reported(&node, &connection, id, run)).await
+                }
+                Report::Output { ticket, chunk } => {
+                    _ = self
+                        .0
+                        .reads
+                        .lock()
+                        .await
+                        .remove(&(node, ticket))
+                        .map(|reply| reply.send(chunk))
+                }
+            }
+        }
+        state.tell(move |state| state.node_disconnected(&node, &connection)).await;
+    }
+}
+
+fn listed<T: Send + 'static>(answer: Answer<Vec<T>>) -> Reply<Items<Answer<T>>> {
+    let items: Vec<_> = answer
+        .map_or_else(|refusal| vec![Err(refusal)], |items| items.into_iter().map(Ok).collect());
+    Ok(Response::new(stream::iter(items).map(Ok).boxed()))
+}
+
+#[tonic::async_trait]
+impl Commands for Service {
+    type JobsStream = Items<Answer<JobView>>;
+    type QueuesStream = Items<Answer<QueueView>>;
+    type NodesStream = Items<Answer<NodeView>>;
+
+    async fn submit(&self, request: Request<Submit>) -> Reply<Answer<JobId>> {
+        let caller = self.0.authenticator.caller(request.metadata()).await?;
+        // In a task of its own, so that a caller who hangs up leaves nothing half done.
+        let creation = tokio::spawn(self.clone().create(caller, request.into_inner()));
+        creation.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+    }
+
+    async fn cancel(&self, request: Request<Cancel>) -> Reply<Refusals> {
+        let (refusals, commits) =
+            self.ask(request, |state, caller, cancel| state.cancel_jobs(caller, &cancel)).await?;
+        futures::future::try_join_all(commits)
+            .await
+            .map_err(|_| Status::unavailable("a job changed meanwhile"))?;
+        Ok(Response::new(refusals))
+    }
+
+    async fn jobs(&self, request: Request<JobQuery>) -> Reply<Self::JobsStream> {
+        let matches =
+            self.ask(request, |state, caller, query| state.query_jobs(caller, &query)).await?;
+        let views = matches.into_iter().flat_map(|found| -> Box<dyn Iterator<Item = _> + Send> {
+            match found {
+                Ok(found) => Box::new(found.into_views().map(Ok)),
+                Err(refusal) => Box::new(std::iter::once(Err(refusal))),
+            }
+        });
+        Ok(Response::new(stream::iter(views).map(Ok).boxed()))
+    }
+
+    async fn queues(&self, request: Request<Everything>) -> Reply<Self::QueuesStream> {
+        listed(self.ask(request, |state, caller, _| state.query_queues(caller)).await?)
+    }
+
+    async fn nodes(&self, request: Request<Everything>) -> Reply<Self::NodesStream> {
+        listed(self.ask(request, |state, caller, _| state.query_nodes(caller)).await?)
+    }
+
+    async fn output(&self, request: Request<OutputQuery>) -> Reply<Answer<OutputChunk>> {
+        let OutputQuery { stream, offset, .. } = *request.get_ref();
+        let (job, hosts) = match self
+            .ask(request, |state, caller, query| state.locate_output(caller, query.job))
+            .await?
+        {
+            Ok(found) => found,
+            Err(refusal) => return Ok(Response::new(Err(refusal))),
+        };
+        let mut answer = Ok(OutputChunk::default());
+        for (node, connection) in hosts {
+            let order =
+                |ticket| Order::ReadOutput { ticket, job: Box::new(job.clone()), stream, offset };
+            match self.read_from(&node, connection, order).await {
+                Ok(Some(chunk)) => return Ok(Response::new(Ok(chunk))),
+                Ok(None) => {}
+                Err(cause) => {
+                    answer =
+                        Err(ErrorCode::Unavailable
+                            .because(format!("cannot read the output: {cause}")))
+                }
+            }
+        }
+        Ok(Response::new(answer))
+    }
+}
+
+#[tonic::async_trait]
+impl Agents for Service {
+    type AttachStream = Items<Order>;
+
+    async fn attach(&self, request: Request<Streaming<Report>>) -> Reply<Self::AttachStream> {
+        let (metadata, _, reports) = request.into_parts();
+        let node = self.0.authenticator.node(&metadata).await?;
+        let (connection, orders) = mpsc::unbounded_channel();
+        let _ = connection.send(Order::Welcome { term: self.0.term, node: node.clone() });
+        tokio::spawn(self.clone().listen_to(node, connection, reports));
+        Ok(Response::new(UnboundedReceiverStream::new(orders).map(Ok).boxed()))
+    }
+}

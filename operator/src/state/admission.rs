@@ -1,0 +1,188 @@
+//! Letting a job into a queue: the policy's word, the queue's switches, its defaults and its limits.
+
+use jiff::Timestamp;
+use pbs_crds::{PbsQueue, Reason};
+use pbs_syntax::{ErrorCode, JobOptions, Refusal, ResourceList, Terms};
+use uuid::Uuid;
+
+use super::{
+    State,
+    job::{Job, Remark},
+};
+
+pub const VOUCH_ANNOTATION: &str = "kube-pbs.io/vouch";
+pub const NO_POLICY: &str = "the admission policy kube-pbs is not in force, so no new job is accepted; \
+                             an administrator must apply it again";
+
+/// The admission policy, while it is known to be in force.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Guard {
+    pub since: Timestamp,
+    /// Nobody can have known this before `since`.
+    pub token: String,
+}
+
+pub fn apply_defaults(
+    options: &mut JobOptions,
+    queue: &str,
+    defaults: &ResourceList,
+) -> Result<Terms, Refusal> {
+    options.queue = Some(queue.to_owned());
+    options.resources.fill_from(defaults);
+    options.validate(&mut Vec::new())
+}
+
+impl State {
+    pub fn set_guard(&mut self, guard: Option<Guard>) {
+        self.guard = guard;
+        self.reconsider_outside();
+    }
+
+    /// Lets a job that is outside into its queue, keeps it waiting, or fails it.
+    pub(super) fn admit(&mut self, uid: Uuid) {
+        let Some(job) =
+            self.jobs.get(&uid).filter(|job| job.queue.is_none() && job.ending.is_none())
+        else {
+            return;
+        };
+        let entry = match (self.doubt_about(job), &job.options.queue) {
+            (Some(doubt), _) => Err(Remark::new(Reason::PolicyMissing, doubt)),
+            // `qsub` has told its user that the job is in, so no later setting can keep it out.
+            (None, Some(queue)) if job.submission.is_some() && job.generation == 1 => {
+                Ok((PbsQueue::object_name(queue), ResourceList::default()))
+            }
+            (None, _) => {
+                self.entry_for(&job.options, job.elements.queued.len()).map_err(remark_for)
+            }
+        };
+        let now = self.now;
+        let Some(job) = self.jobs.get_mut(&uid) else { return };
+        match entry.and_then(|(queue, defaults)| job.enter(queue, defaults).map_err(remark_for)) {
+            Ok(()) => {}
+            Err(remark) if remark.reason == Reason::Refused => job.drop_queued(None, remark, now),
+            Err(remark) => job.obstacle = Some(remark),
+        }
+    }
+
+    /// Only the policy checks who may run as whom, so a job that it may not have seen cannot be trusted.
+    fn doubt_about(&self, job: &Job) -> Option<String> {
+        match &self.guard {
+            None => Some(NO_POLICY.to_owned()),
+            Some(guard)
+                if job.created_at >= guard.since
+                    || job.vouched_under.as_ref() == Some(&guard.token) =>
+            {
+                None
+            }
+            Some(guard) => Some(format!(
+                "the job is older than the admission policy; a manager who has checked it can release it \
+                 with: kubectl annotate --overwrite pbsjob -n {} {} {VOUCH_ANNOTATION}={}",
+                job.key.namespace, job.key.name, guard.token
+            )),
+        }
+    }
+
+    /// The queue that takes a job of this many elements, and the resources that it fills in.
+    pub(super) fn entry_for(
+        &self,
+        options: &JobOptions,
+        elements: u64,
+    ) -> Result<(String, ResourceList), Refusal> {
+        let asked =
+            options.queue.as_ref().or(self.settings.default_queue.as_ref()).ok_or_else(|| {
+                ErrorCode::NoDefaultQueue.because(
+                    "the job names no queue and the server has no default; name one from qstat -q",
+                )
+            })?;
+        let name = PbsQueue::object_name(asked);
+        let queue = &self
+            .queues
+            .get(&name)
+            .ok_or_else(|| {
+                ErrorCode::UnknownQueue.because(format!(
+                    "requested queue not found: {asked}; pick a queue from qstat -q, or create it"
+                ))
+            })?
+            .spec;
+        if let Some(problem) = self.problem_with(queue) {
+            return Err(ErrorCode::QueueDisabled
+                .because(format!("queue {name} is not usable until it is corrected: {problem}")));
+        }
+        if !queue.enabled {
+            return Err(ErrorCode::QueueDisabled.because(format!(
+                "queue is disabled: queue {name}; pick another from qstat -q, or enable it"
+            )));
+        }
+
+        let most = self.maximum_of(queue);
+        let mut resources = options.resources.clone();
+        resources.fill_from(&self.defaults_of(queue));
+        let mut defaults = resources.clone();
+        defaults.retain(|resource, _| !options.resources.contains_key(resource));
+        let request = pbs_syntax::Request::parse(&resources, &mut Vec::new())?;
+        request.check_bounds(
+            &resources,
+            (&queue.resources_min, &most),
+            &format!("queue {name}"),
+        )?;
+
+        let creating = self
+            .creating
+            .values()
+            .filter(|(queue, _)| *queue == name)
+            .map(|(_, elements)| elements);
+        let present =
+            self.counts.get(&name).map_or(0, |counts| counts.unfinished()) + creating.sum::<u64>();
+        match queue.max_queuable.map(u64::from) {
+            Some(limit) if elements > limit => Err(ErrorCode::BadArray.because(format!(
+                "the job has {elements} elements and queue {name} holds at most {limit}; split it, or pick another queue"
+            ))),
+            Some(limit) if present + elements > limit => Err(ErrorCode::TooManyJobs.because(format!(
+                "total number of jobs in queue exceeds the queue limit: queue {name} holds at most {limit}; wait for some to end"
+            ))),
+            _ => Ok((name, defaults)),
+        }
+    }
+
+    fn maximum_of(&self, queue: &pbs_crds::PbsQueueSpec) -> ResourceList {
+        let mut most = self.settings.resources_max.normalised();
+        most.extend(
+            queue
+                .resources_max
+                .normalised()
+                .iter()
+                .map(|(name, value)| (name.clone(), value.clone())),
+        );
+        most
+    }
+
+    fn defaults_of(&self, queue: &pbs_crds::PbsQueueSpec) -> ResourceList {
+        let mut defaults = queue.resources_default.normalised();
+        defaults.fill_from(&self.settings.resources_default.normalised());
+        // Otherwise leaving a time out would be a way around its limit.
+        let mut longest = self.maximum_of(queue);
+        longest.retain(|name, _| matches!(name.as_str(), "walltime" | "cput"));
+        defaults.fill_from(&longest);
+        defaults
+    }
+
+    /// The default or limit that cannot be read, if there is one. That is no fault of any job.
+    pub(super) fn problem_with(&self, queue: &pbs_crds::PbsQueueSpec) -> Option<Refusal> {
+        let bounds =
+            self.maximum_of(queue).check_as_bounds().and(queue.resources_min.check_as_bounds());
+        bounds
+            .and_then(|()| pbs_syntax::Request::parse(&self.defaults_of(queue), &mut Vec::new()))
+            .err()
+    }
+}
+
+/// What `qsub` is refused for, a manifest waits for, if applying something else may mend it.
+fn remark_for(refusal: Refusal) -> Remark {
+    let reason = match refusal.code {
+        ErrorCode::NoDefaultQueue | ErrorCode::UnknownQueue => Reason::NoQueue,
+        ErrorCode::QueueDisabled => Reason::QueueDisabled,
+        ErrorCode::TooManyJobs => Reason::QueueFull,
+        _ => Reason::Refused,
+    };
+    Remark::new(reason, refusal)
+}

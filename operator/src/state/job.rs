@@ -1,0 +1,324 @@
+//! One job in memory. A plain job is treated as an array whose only index is 0.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use pbs_crds::{ArrayStatus, ElementFailure, JobCounts, PbsJob, Phase, Reason, Submission};
+use pbs_protocol::{JobContext, RunAs};
+use pbs_scheduler::Candidate;
+use pbs_syntax::{
+    IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, Terms, Usage,
+};
+
+use super::{
+    ObjectKey, Rank,
+    admission::{self, VOUCH_ANNOTATION},
+    runs::Run,
+    sync::Stored,
+};
+
+pub const GUEST: &str = "guest";
+const FAILURES_KEPT: usize = 20;
+/// Each running element is listed in the array's status, which must fit in one etcd value.
+const MOST_SLICES: u64 = 2500;
+
+/// Why a job waits or why it ended.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Remark {
+    pub reason: Reason,
+    pub comment: String,
+}
+
+impl Remark {
+    pub fn new(reason: Reason, comment: impl ToString) -> Self {
+        Self { reason, comment: comment.to_string() }
+    }
+}
+
+/// How a job or an element ended.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Ending {
+    pub remark: Remark,
+    pub exit_status: Option<i32>,
+    pub at: Timestamp,
+}
+
+impl Ending {
+    pub fn phase(&self) -> Phase {
+        match self.remark.reason {
+            Reason::Completed => Phase::Succeeded,
+            Reason::Cancelled | Reason::DependencyFailed => Phase::Cancelled,
+            _ => Phase::Failed,
+        }
+    }
+}
+
+/// Where the state's indexes have the job, so that it can be taken out of them again.
+#[derive(Default)]
+pub struct Listing {
+    pub rank: Option<Rank>,
+    pub counts: Option<(String, JobCounts)>,
+}
+
+pub struct Job {
+    pub key: ObjectKey,
+    pub generation: i64,
+    pub created_at: Timestamp,
+    pub number: JobNumber,
+    /// `None` for the namespace's guest.
+    pub user: Option<String>,
+    pub submission: Option<Submission>,
+    /// The admission policy that a manager has named to vouch for the job.
+    pub vouched_under: Option<String>,
+
+    /// With directives applied, and once the job is in a queue, that queue's name and defaults.
+    pub options: Arc<JobOptions>,
+    /// `None` if the options are not sound; the job has then ended.
+    pub terms: Option<Terms>,
+    pub warnings: Vec<String>,
+
+    pub queue: Option<String>,
+    pub defaults: ResourceList,
+    /// What keeps the job out of its queue, or holds it there.
+    pub obstacle: Option<Remark>,
+    pub eligible_at: Option<Timestamp>,
+
+    pub elements: ArrayStatus,
+    pub runs: BTreeMap<u32, Run>,
+    pub attempts: u32,
+    pub started_at: Option<Timestamp>,
+    pub exec_host: Option<String>,
+    pub output_hosts: Vec<NodeName>,
+    pub usage: Option<Usage>,
+    pub ending: Option<Ending>,
+
+    pub stored: Stored,
+    /// Something has changed that must reach the API server now.
+    pub must_write: bool,
+    pub listing: Listing,
+}
+
+impl Job {
+    /// The job as the API server has it.
+    pub fn from_object(key: ObjectKey, object: PbsJob, number: JobNumber, now: Timestamp) -> Self {
+        let submission = Submission::of(&object);
+        let generation = object.metadata.generation.unwrap_or(0);
+        let stored = Stored::of(&object);
+        let status = stored.status.clone();
+        let mut job = Self {
+            generation,
+            created_at: object.creation_timestamp().map_or(now, |time| time.0),
+            number,
+            vouched_under: object.annotations().get(VOUCH_ANNOTATION).cloned(),
+            // A grant for `guest` must not reach a Unix user of that name.
+            user: object.spec.user.filter(|user| user != GUEST || submission.is_some()),
+            options: Arc::default(),
+            terms: None,
+            warnings: submission
+                .as_ref()
+                .map(|submission| submission.warnings.clone())
+                .unwrap_or_default(),
+            queue: None,
+            defaults: ResourceList::default(),
+            obstacle: None,
+            eligible_at: None,
+            elements: ArrayStatus::default(),
+            runs: status.runs.iter().map(|run| (run.attempt, Run::resumed(run.clone()))).collect(),
+            attempts: status.attempts,
+            started_at: status.started_at,
+            exec_host: status.exec_host,
+            output_hosts: status.output_hosts,
+            usage: status.usage,
+            ending: status.finished_at.zip(status.reason).map(|(at, reason)| Ending {
+                remark: Remark::new(reason, status.comment.unwrap_or_default()),
+                exit_status: status.exit_status,
+                at,
+            }),
+            // A `qsub` job has its number already, and may well start before it needs a status.
+            must_write: status.observed_generation != generation
+                && (submission.is_none() || status.id.is_some()),
+            listing: Listing::default(),
+            stored,
+            submission,
+            key,
+        };
+
+        // An edited job goes through admission again, unless it has started and only `cancel` can differ.
+        let is_current = status.observed_generation == generation || job.stored.is_frozen();
+        let mut result = job.read_options(object.spec.options);
+        if let (true, Ok(()), Some(queue)) = (is_current, &result, status.queue) {
+            result = job.enter(queue, status.defaults);
+            job.eligible_at = status.eligible_at;
+        }
+        match status.array {
+            Some(elements) if is_current => job.elements = elements,
+            earlier => {
+                job.elements.queued = job.indices();
+                job.elements.cancelled =
+                    earlier.unwrap_or_default().cancelled.intersection(&job.elements.queued);
+                job.elements.queued.remove_all(&job.elements.cancelled);
+                if job.ending.is_some() || !job.runs.is_empty() {
+                    job.elements.queued = IndexSet::default();
+                }
+            }
+        }
+        if let Err(refusal) = result {
+            job.drop_queued(None, Remark::new(Reason::Refused, refusal), now);
+        }
+        job
+    }
+
+    fn read_options(&mut self, written: JobOptions) -> Result<(), Refusal> {
+        let name = || Some(self.key.name.clone());
+        self.options = Arc::new(JobOptions {
+            job_name: written.job_name.clone().or_else(name),
+            ..JobOptions::default()
+        });
+        let mut options = written.with_directives(&mut self.warnings)?;
+        options.job_name = options.job_name.or_else(name);
+        let terms = options.validate(&mut self.warnings);
+        self.options = Arc::new(options);
+        self.terms = Some(terms?);
+        Ok(())
+    }
+
+    /// Puts the job in a queue.
+    pub fn enter(&mut self, queue: String, defaults: ResourceList) -> Result<(), Refusal> {
+        let options = Arc::make_mut(&mut self.options);
+        self.terms = Some(admission::apply_defaults(options, &queue, &defaults)?);
+        (self.queue, self.defaults, self.obstacle) = (Some(queue), defaults, None);
+        Ok(())
+    }
+
+    pub fn is_array(&self) -> bool {
+        self.terms.as_ref().is_some_and(|terms| terms.array.is_some())
+    }
+
+    pub fn indices(&self) -> IndexSet {
+        let array = self.terms.as_ref().and_then(|terms| terms.array.as_ref());
+        array.map_or_else(|| IndexSet::from_iter([0]), |array| array.indices.clone())
+    }
+
+    pub fn id(&self) -> JobId {
+        JobId { number: self.number, part: if self.is_array() { Part::Array } else { Part::Job } }
+    }
+
+    pub fn id_of(&self, index: Option<u32>) -> JobId {
+        index.map_or(self.id(), |index| JobId { number: self.number, part: Part::Element(index) })
+    }
+
+    pub fn owner(&self) -> &str {
+        self.user.as_deref().unwrap_or(GUEST)
+    }
+
+    pub fn context(&self, index: Option<u32>, system_users: &[String]) -> JobContext {
+        let run_as = match &self.user {
+            Some(name) => RunAs::User {
+                name: name.clone(),
+                uid: self.submission.as_ref().and_then(|submission| submission.uid),
+                may_be_system: system_users.contains(name),
+            },
+            None => RunAs::Guest { namespace: self.key.namespace.clone() },
+        };
+        JobContext {
+            uid: self.key.uid,
+            id: self.id_of(index),
+            run_as,
+            options: self.options.clone(),
+        }
+    }
+
+    /// What the scheduler is offered, if any of the job is free to start.
+    pub fn candidate(&self) -> Option<Candidate<'_>> {
+        let (queue, terms, _) = (self.queue.as_ref()?, self.terms.as_ref()?, self.eligible_at?);
+        let limit =
+            terms.array.as_ref().and_then(|array| array.slot_limit).map_or(u64::MAX, u64::from);
+        let room = limit
+            .min((MOST_SLICES / terms.request.node_count()).max(1))
+            .saturating_sub(self.runs.len() as u64);
+        let queued = self.elements.queued.len();
+        (queued > 0).then_some(Candidate {
+            queue,
+            request: &terms.request,
+            copies: queued.min(room),
+        })
+    }
+
+    pub fn counts(&self) -> JobCounts {
+        let (waiting, running) = (self.elements.queued.len(), self.runs.len() as u64);
+        let held = if self.eligible_at.is_none() { waiting } else { 0 };
+        JobCounts {
+            queued: waiting - held,
+            held,
+            running,
+            completed: self.indices().len().saturating_sub(waiting + running),
+        }
+    }
+
+    /// Ends the elements among `only`, or all, that have not started.
+    pub fn drop_queued(&mut self, only: Option<&IndexSet>, remark: Remark, at: Timestamp) {
+        let dropped = only
+            .map_or(self.elements.queued.clone(), |only| only.intersection(&self.elements.queued));
+        if dropped.is_empty() {
+            return;
+        }
+        self.elements.queued.remove_all(&dropped);
+        let ending = Ending { remark, exit_status: None, at };
+        match ending.phase() {
+            Phase::Cancelled => self.elements.cancelled.add_all(&dropped),
+            _ => self.elements.failed.add_all(&dropped),
+        }
+        self.end_if_done(ending);
+    }
+
+    /// Records how the run of one element ended.
+    pub fn finish_element(&mut self, index: u32, ending: Ending) {
+        let elements = &mut self.elements;
+        match ending.phase() {
+            Phase::Succeeded => elements.succeeded += 1,
+            Phase::Cancelled => elements.cancelled.insert(index),
+            _ => {
+                elements.failed.insert(index);
+                if elements.failures.len() < FAILURES_KEPT {
+                    let Remark { reason, comment } = ending.remark.clone();
+                    elements.failures.push(ElementFailure {
+                        index,
+                        reason,
+                        comment,
+                        exit_status: ending.exit_status,
+                    });
+                }
+            }
+        }
+        self.end_if_done(ending);
+    }
+
+    fn end_if_done(&mut self, last: Ending) {
+        self.must_write = true;
+        if !self.elements.queued.is_empty() || !self.runs.is_empty() {
+            return;
+        }
+        let ArrayStatus { failed, cancelled, succeeded, failures, .. } = &self.elements;
+        let tally = format!(
+            "{succeeded} elements succeeded, {} failed and {} were cancelled",
+            failed.len(),
+            cancelled.len()
+        );
+        let summary = |reason, comment, exit_status| Ending {
+            remark: Remark::new(reason, comment),
+            exit_status,
+            at: last.at,
+        };
+        self.ending = Some(match failures.first() {
+            _ if !self.is_array() || self.started_at.is_none() => last,
+            Some(first) => summary(
+                Reason::ElementsFailed,
+                format!("{tally}; element {}: {}", first.index, first.comment),
+                first.exit_status,
+            ),
+            None if cancelled.is_empty() => summary(Reason::Completed, tally, Some(0)),
+            None => summary(Reason::Cancelled, tally, None),
+        });
+    }
+}

@@ -1,0 +1,273 @@
+//! Everything the operator knows, and every decision it takes. No I/O and no clock.
+//!
+//! Events change the state and mark jobs as touched. [`State::step`] then brings those jobs up to
+//! date, schedules, and returns the writes that the API server must see.
+
+mod access;
+mod admission;
+mod commands;
+mod dependencies;
+mod job;
+mod nodes;
+mod retention;
+mod runs;
+mod status;
+mod summaries;
+mod sync;
+#[cfg(test)]
+mod tests;
+mod views;
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+};
+
+pub use access::Caller;
+pub use admission::Guard;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::ResourceExt;
+pub use nodes::Connection;
+use pbs_crds::{
+    JobCounts, PbsJob, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsServer, PbsServerSpec,
+    PbsServerStatus,
+};
+use pbs_scheduler::Cluster;
+use pbs_syntax::{JobNumber, NodeName};
+pub use sync::{ObjectKey, WriteResult};
+use uuid::Uuid;
+
+use self::{job::Job, nodes::NodeEntry};
+
+/// How many job numbers are reserved in the ledger at a time.
+pub const NUMBER_BLOCK: u64 = 1000;
+
+/// Something for the API server.
+#[derive(Debug)]
+pub enum Effect {
+    /// Replace the status if the object still has this `resourceVersion`; answer with [`State::written`].
+    WriteStatus(ObjectKey, Box<PbsJob>),
+    /// Read the object anew; answer with [`State::written`].
+    Refetch(ObjectKey),
+    DeleteJob(ObjectKey),
+    /// Move the ledger on to this number; answer with [`State::numbers_reserved`].
+    ReserveNumbers(u64),
+    CreateNode(NodeName),
+    NodeStatus(NodeName, Box<PbsNodeStatus>),
+    QueueStatus(String, PbsQueueStatus),
+    ServerStatus(PbsServerStatus),
+    Warn {
+        about: Box<ObjectReference>,
+        reason: String,
+        note: String,
+    },
+    /// Another operator has written a job's status, so what is in memory cannot be trusted.
+    Resign(String),
+}
+
+/// Queue priority, job priority, arrival.
+type Rank = (Reverse<i32>, Reverse<i32>, JobNumber);
+
+#[derive(Default)]
+pub struct State {
+    pub now: Timestamp,
+    started_at: Timestamp,
+    term: u64,
+    /// The operator's own namespace, where `qsub` jobs live.
+    namespace: String,
+    numbers: Numbers,
+    guard: Option<Guard>,
+
+    server: Option<PbsServer>,
+    settings: PbsServerSpec,
+    queues: BTreeMap<String, PbsQueue>,
+    nodes: BTreeMap<NodeName, NodeEntry>,
+    cluster: Cluster,
+
+    jobs: HashMap<Uuid, Job>,
+    by_number: BTreeMap<JobNumber, Uuid>,
+    by_name: HashMap<(String, String), Uuid>,
+    unfinished: BTreeMap<JobNumber, Uuid>,
+    /// Jobs with something that could start, in the order they are offered to the scheduler.
+    ready: BTreeMap<Rank, Uuid>,
+    /// Jobs that no queue has let in yet.
+    outside: BTreeSet<Uuid>,
+    counts: HashMap<String, JobCounts>,
+    dependents: dependencies::Dependents,
+    /// Queue and size of the `qsub` jobs being created, by object name.
+    creating: HashMap<String, (String, u64)>,
+    retention: retention::Retention,
+
+    touched: BTreeSet<(JobNumber, Uuid)>,
+    should_schedule: bool,
+    write_queue: VecDeque<Uuid>,
+    writes_in_flight: usize,
+    lazy_cursor: Option<JobNumber>,
+    summaries: summaries::Summaries,
+    effects: Vec<Effect>,
+}
+
+/// Numbers are handed out at once, but none is shown or stored before the ledger covers it.
+#[derive(Default)]
+struct Numbers {
+    next: u64,
+    reserved_until: u64,
+    is_reserving: bool,
+}
+
+impl State {
+    /// `first_number` starts a block that is already reserved.
+    pub fn new(namespace: String, term: u64, first_number: u64, now: Timestamp) -> Self {
+        let numbers = Numbers {
+            next: first_number,
+            reserved_until: first_number + NUMBER_BLOCK,
+            is_reserving: false,
+        };
+        let mut state = Self { now, started_at: now, term, namespace, numbers, ..Self::default() };
+        state.set_server(None);
+        state
+    }
+
+    pub fn step(&mut self) -> Vec<Effect> {
+        self.settle_touched();
+        if std::mem::take(&mut self.should_schedule) {
+            self.schedule();
+            self.settle_touched();
+        }
+        self.start_writes();
+        let numbers = &mut self.numbers;
+        if !numbers.is_reserving && numbers.next + NUMBER_BLOCK / 2 > numbers.reserved_until {
+            numbers.is_reserving = true;
+            self.effects.push(Effect::ReserveNumbers(numbers.next + NUMBER_BLOCK));
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// The work that can wait: reasons, summaries and pruning. Call it a few times a second.
+    pub fn tick(&mut self) {
+        self.resume_nodes();
+        if self.has_heard_from_nodes() {
+            self.review_reasons();
+            self.write_summaries();
+        }
+        self.prune();
+    }
+
+    pub fn numbers_reserved(&mut self, until: u64) {
+        self.numbers.reserved_until = until;
+        self.numbers.is_reserving = false;
+    }
+
+    fn take_number(&mut self) -> JobNumber {
+        self.numbers.next += 1;
+        JobNumber(self.numbers.next - 1)
+    }
+
+    pub fn set_server(&mut self, server: Option<PbsServer>) {
+        self.settings = server.as_ref().map(|server| server.spec.clone()).unwrap_or_default();
+        self.server = server;
+        self.cluster.scheduling = self.settings.scheduling;
+        self.reconsider_outside();
+    }
+
+    pub fn set_queue(&mut self, name: String, queue: Option<PbsQueue>) {
+        let generation = |queue: &PbsQueue| (queue.uid(), queue.metadata.generation);
+        let has_changed = self.queues.get(&name).map(generation) != queue.as_ref().map(generation);
+        match queue {
+            Some(queue) => {
+                let books = self.cluster.queues.entry(name.clone()).or_default();
+                (books.started, books.max_running) =
+                    (queue.spec.started, queue.spec.max_running.map(u64::from));
+                self.queues.insert(name, queue);
+            }
+            None => {
+                self.cluster.queues.remove(&name);
+                self.queues.remove(&name);
+            }
+        }
+        if has_changed {
+            self.touched.extend(self.ready.iter().map(|((.., number), uid)| (*number, *uid)));
+            self.reconsider_outside();
+        }
+    }
+
+    fn reconsider_outside(&mut self) {
+        self.outside.clone().into_iter().for_each(|uid| self.touch(uid));
+        self.should_schedule = true;
+    }
+
+    fn touch(&mut self, uid: Uuid) {
+        self.touched.extend(self.jobs.get(&uid).map(|job| (job.number, uid)));
+    }
+
+    /// Takes each touched job as far as it can go, oldest first.
+    fn settle_touched(&mut self) {
+        while let Some((_, uid)) = self.touched.pop_first() {
+            self.admit(uid);
+            self.check_dependencies(uid);
+            self.reindex(uid);
+        }
+    }
+
+    /// Brings the indexes and the queue's counts in line with the job.
+    fn reindex(&mut self, uid: Uuid) {
+        let Some(job) = self.jobs.get(&uid) else { return };
+        let queue_priority = job
+            .queue
+            .as_ref()
+            .and_then(|name| self.queues.get(name))
+            .map_or(0, |queue| queue.spec.priority);
+        let rank =
+            (Reverse(queue_priority), Reverse(job.options.priority.unwrap_or(0)), job.number);
+        let listing = job::Listing {
+            rank: job.candidate().map(|_| rank),
+            counts: job.queue.clone().map(|queue| (queue, job.counts())),
+        };
+        let (number, is_over, is_outside) = (job.number, job.ending.is_some(), job.queue.is_none());
+        let before = job.listing.counts.as_ref().map_or(0, |(_, counts)| counts.unfinished());
+        let has_made_room = job.counts().unfinished() < before;
+
+        self.unlist(uid);
+        if let Some(rank) = listing.rank {
+            self.ready.insert(rank, uid);
+            self.should_schedule = true;
+        }
+        if let Some((queue, counts)) = &listing.counts {
+            self.counts.entry(queue.clone()).or_default().combine(counts, u64::saturating_add);
+        }
+        if !is_over {
+            self.unfinished.insert(number, uid);
+            self.outside.extend(is_outside.then_some(uid));
+        }
+        if has_made_room && self.queues.values().any(|queue| queue.spec.max_queuable.is_some()) {
+            self.reconsider_outside();
+        }
+        let Some(job) = self.jobs.get_mut(&uid) else { return };
+        job.listing = listing;
+        if std::mem::take(&mut job.must_write) {
+            self.queue_write(uid);
+        }
+    }
+
+    fn unlist(&mut self, uid: Uuid) {
+        let Some(job) = self.jobs.get_mut(&uid) else { return };
+        let listing = std::mem::take(&mut job.listing);
+        if let Some(rank) = listing.rank {
+            self.ready.remove(&rank);
+        }
+        if let Some((queue, counts)) = listing.counts {
+            self.counts.entry(queue).or_default().combine(&counts, u64::saturating_sub);
+        }
+        self.unfinished.remove(&job.number);
+        self.outside.remove(&uid);
+    }
+
+    fn warn(&mut self, about: ObjectReference, reason: impl ToString, note: impl ToString) {
+        self.effects.push(Effect::Warn {
+            about: Box::new(about),
+            reason: reason.to_string(),
+            note: note.to_string(),
+        });
+    }
+}

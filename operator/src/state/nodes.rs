@@ -1,0 +1,200 @@
+//! Nodes: their agents' connections, and what runs hold on them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+use kube::Resource;
+use pbs_crds::{NodeFacts, PbsNode};
+use pbs_protocol::{Hello, Order};
+use pbs_syntax::{Cause, NodeName, Outcome, RunId, RunState, Slice, Stop};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::State;
+
+/// After a launch fails through a node's own fault, other nodes get the jobs for this long.
+const REST: SignedDuration = SignedDuration::from_secs(5);
+/// How long agents have to find a new operator before their nodes are written down as down.
+const RECONNECT_GRACE: SignedDuration = SignedDuration::from_secs(5);
+
+/// One stream to an agent. Reports from any but the node's latest are out of date.
+pub type Connection = UnboundedSender<Order>;
+
+#[derive(Default)]
+pub struct NodeEntry {
+    pub object: Option<PbsNode>,
+    pub connection: Option<Connection>,
+    pub facts: Option<NodeFacts>,
+    pub incarnation: String,
+    /// Every run that may have processes here, including those of deleted jobs.
+    pub holds: BTreeMap<RunId, Slice>,
+    resting_until: Option<Timestamp>,
+}
+
+pub fn deleted() -> Stop {
+    Stop { cause: Cause::Cancelled, message: "its PbsJob was deleted".to_owned() }
+}
+
+impl State {
+    pub fn set_node(&mut self, name: NodeName, object: Option<PbsNode>) {
+        let node = self.nodes.entry(name.clone()).or_default();
+        if node.connection.is_none() {
+            node.facts = object.as_ref().and_then(|object| object.status.as_ref()?.facts.clone());
+        }
+        node.object = object;
+        self.update_node(&name);
+    }
+
+    /// Tells the scheduler what the node offers now.
+    fn update_node(&mut self, name: &NodeName) {
+        let Some(node) = self.nodes.get(name) else { return };
+        if node.object.is_none() && node.connection.is_none() && node.holds.is_empty() {
+            self.nodes.remove(name);
+            self.cluster.nodes.remove(name);
+            return;
+        }
+        let spec = node.object.as_ref().map(|object| &object.spec);
+        let books = self.cluster.nodes.entry(name.clone()).or_default();
+        books.properties = spec.map(|spec| spec.properties.clone()).unwrap_or_default();
+        books.available = node.connection.is_some()
+            && node.resting_until.is_none()
+            && !spec.is_some_and(|spec| spec.offline);
+        books.offer(node.facts.as_ref().map(|facts| facts.domains.clone()).unwrap_or_default());
+        self.should_schedule = true;
+    }
+
+    /// An agent has said what it has. That list is complete, and replaces what was known.
+    pub fn node_connected(&mut self, name: &NodeName, connection: Connection, hello: Hello) {
+        let node = self.nodes.entry(name.clone()).or_default();
+        (node.connection, node.facts, node.incarnation) =
+            (Some(connection), Some(hello.facts), hello.incarnation.clone());
+        let reported: BTreeSet<_> = hello.runs.iter().map(|run| run.id).collect();
+        let untraced: Vec<_> =
+            node.holds.keys().filter(|id| !reported.contains(id)).copied().collect();
+        self.update_node(name);
+
+        for id in untraced {
+            let run = self.jobs.get(&id.job).and_then(|job| job.runs.get(&id.attempt));
+            if run.is_some_and(|run| run.peers.is_none()) {
+                continue;
+            }
+            let mut placements = run.into_iter().flat_map(|run| &run.status.nodes);
+            let outcome = match placements.any(|placement| {
+                placement.slice.node == *name && placement.incarnation == hello.incarnation
+            }) {
+                true => Outcome::new(Cause::NotStarted, ""),
+                false => Outcome::new(
+                    Cause::Lost,
+                    format!("{name} restarted or lost its records, so the job's result is unknown"),
+                ),
+            };
+            self.run_changed(name, id, RunState::Ended(outcome));
+        }
+        for run in hello.runs {
+            let is_live = !matches!(run.state, RunState::Ended(_));
+            match self
+                .jobs
+                .get_mut(&run.id.job)
+                .map(|job| job.runs.get_mut(&run.id.attempt).and_then(|known| known.peer_mut(name)))
+            {
+                Some(Some(peer)) => peer.told_to_stop = false,
+                None if is_live => _ = self.send(name, Order::Stop(run.id, deleted())),
+                _ => {}
+            }
+            if let Some(slice) = run.slice.filter(|slice| is_live && slice.node == *name) {
+                self.hold(run.id, &slice);
+            }
+            self.run_changed(name, run.id, run.state);
+        }
+        for job in hello.outputs.into_iter().filter(|job| !self.jobs.contains_key(job)) {
+            self.send(name, Order::DiscardOutput(job));
+        }
+    }
+
+    fn is_current(&self, name: &NodeName, connection: &Connection) -> bool {
+        self.nodes
+            .get(name)
+            .and_then(|node| node.connection.as_ref())
+            .is_some_and(|current| current.same_channel(connection))
+    }
+
+    pub fn node_reported(
+        &mut self,
+        name: &NodeName,
+        connection: &Connection,
+        id: RunId,
+        state: RunState,
+    ) {
+        if self.is_current(name, connection) {
+            self.run_changed(name, id, state);
+        }
+    }
+
+    /// The node's jobs stay as they are: silence proves nothing.
+    pub fn node_disconnected(&mut self, name: &NodeName, connection: &Connection) {
+        if self.is_current(name, connection) {
+            self.nodes.entry(name.clone()).or_default().connection = None;
+            self.warn_about_node(name, "NodeDown", "the node agent is no longer connected");
+            self.update_node(name);
+        }
+    }
+
+    pub(super) fn is_connected(&self, name: &NodeName) -> bool {
+        self.nodes.get(name).is_some_and(|node| node.connection.is_some())
+    }
+
+    pub(super) fn has_heard_from_nodes(&self) -> bool {
+        self.now >= self.started_at + RECONNECT_GRACE
+            || self.nodes.values().all(|node| node.connection.is_some())
+    }
+
+    /// Returns false if the order certainly did not go out.
+    pub(super) fn send(&self, name: &NodeName, order: Order) -> bool {
+        self.nodes
+            .get(name)
+            .and_then(|node| node.connection.as_ref())
+            .is_some_and(|connection| connection.send(order).is_ok())
+    }
+
+    pub(super) fn hold(&mut self, id: RunId, slice: &Slice) {
+        let holds = &mut self.nodes.entry(slice.node.clone()).or_default().holds;
+        if let std::collections::btree_map::Entry::Vacant(place) = holds.entry(id) {
+            self.cluster.book(place.insert(slice.clone()));
+        }
+    }
+
+    /// Returns whether the run held anything there.
+    pub(super) fn release(&mut self, name: &NodeName, id: RunId) -> bool {
+        let Some(slice) = self.nodes.get_mut(name).and_then(|node| node.holds.remove(&id)) else {
+            return false;
+        };
+        self.cluster.release(&slice);
+        self.should_schedule = true;
+        true
+    }
+
+    pub(super) fn rest_node(&mut self, name: &NodeName, cause: &str) {
+        self.nodes.entry(name.clone()).or_default().resting_until = Some(self.now + REST);
+        self.warn_about_node(
+            name,
+            "LaunchDeclined",
+            &format!("a job could not start here and was requeued: {cause}"),
+        );
+        self.update_node(name);
+    }
+
+    pub(super) fn resume_nodes(&mut self) {
+        let now = self.now;
+        let rested = |(name, node): (&NodeName, &mut NodeEntry)| {
+            node.resting_until.take_if(|until| *until <= now).map(|_| name.clone())
+        };
+        for name in self.nodes.iter_mut().filter_map(rested).collect::<Vec<_>>() {
+            self.update_node(&name);
+        }
+    }
+
+    fn warn_about_node(&mut self, name: &NodeName, reason: &str, note: &str) {
+        if let Some(object) = self.nodes.get(name).and_then(|node| node.object.as_ref()) {
+            self.warn(object.object_ref(&()), reason, note);
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The statuses of nodes, queues and the server. Nothing depends on them, so they are written sparingly.
+
+use std::collections::HashMap;
+
+use jiff::{SignedDuration, Timestamp};
+use pbs_crds::{
+    Condition, JobCounts, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsServer, PbsServerStatus,
+};
+use pbs_syntax::NodeName;
+
+use super::{Effect, State, admission::NO_POLICY, nodes::NodeEntry};
+
+/// The least time between two writes of one object: if only its counts have changed, and otherwise.
+const COUNTS_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
+const NEWS_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
+const MOST_PER_TICK: usize = 20;
+
+/// When each object was last written, by kind and name.
+#[derive(Default)]
+pub struct Summaries(HashMap<(&'static str, String), Timestamp>);
+
+impl State {
+    pub(super) fn node_status(&self, name: &NodeName, node: &NodeEntry) -> PbsNodeStatus {
+        let books = self.cluster.nodes.get(name);
+        let (np, free) = books.map_or((0, 0), |books| (books.cores(), books.free_cores()));
+        let is_up = node.connection.is_some();
+        let is_offline = node.object.as_ref().is_some_and(|object| object.spec.offline);
+        let flags =
+            [(!is_up, "down"), (is_offline, "offline"), (np > 0 && free == 0, "job-exclusive")];
+        let flags: Vec<_> =
+            flags.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)).collect();
+        let (reason, message) =
+            if is_up { ("Connected", "") } else { ("Down", "the node agent is not connected") };
+        let stored = node.object.as_ref().and_then(|object| object.status.as_ref());
+        let ready = Condition::new("Ready", is_up, reason, message, self.now);
+        PbsNodeStatus {
+            observed_generation: node
+                .object
+                .as_ref()
+                .and_then(|object| object.metadata.generation)
+                .unwrap_or(0),
+            state: if flags.is_empty() { "free".to_owned() } else { flags.join(",") },
+            np,
+            used: np - free,
+            memory: books.map(|books| books.memory()).unwrap_or_default(),
+            facts: node.facts.clone(),
+            conditions: vec![ready.continuing(stored.map_or(&[], |status| &status.conditions))],
+        }
+    }
+
+    fn health(
+        &self,
+        good: &str,
+        problem: Option<(&str, String)>,
+        stored: &[Condition],
+    ) -> Vec<Condition> {
+        let conditions = match &problem {
+            None => vec![Condition::new("Ready", true, good, "", self.now)],
+            Some((reason, message)) => [("Ready", false), ("Stalled", true)]
+                .map(|(kind, holds)| Condition::new(kind, holds, reason, message, self.now))
+                .into(),
+        };
+        conditions.into_iter().map(|condition| condition.continuing(stored)).collect()
+    }
+
+    fn queue_status(
+        &self,
+        name: &str,
+        queue: &PbsQueue,
+        stored: &PbsQueueStatus,
+    ) -> PbsQueueStatus {
+        let problem = self.problem_with(&queue.spec).map(|refusal| ("BadSetting", refusal.detail));
+        PbsQueueStatus {
+            observed_generation: queue.metadata.generation.unwrap_or(0),
+            jobs: self.counts_of(name),
+            conditions: self.health("Usable", problem, &stored.conditions),
+        }
+    }
+
+    pub(super) fn counts_of(&self, queue: &str) -> JobCounts {
+        self.counts.get(queue).copied().unwrap_or_default()
+    }
+
+    fn server_status(&self, server: &PbsServer, stored: &PbsServerStatus) -> PbsServerStatus {
+        let problem = self.guard.is_none().then(|| ("PolicyMissing", NO_POLICY.to_owned()));
+        PbsServerStatus {
+            observed_generation: server.metadata.generation.unwrap_or(0),
+            conditions: self.health(
+                if server.spec.scheduling { "Active" } else { "Idle" },
+                problem,
+                &stored.conditions,
+            ),
+        }
+    }
+
+    pub(super) fn write_summaries(&mut self) {
+        // Each with whether more than its counts has changed.
+        let mut changes = Vec::new();
+        if let Some(server) = &self.server {
+            let stored = server.status.clone().unwrap_or_default();
+            let status = self.server_status(server, &stored);
+            if status != stored {
+                changes.push((("server", String::new()), true, Effect::ServerStatus(status)));
+            }
+        }
+        for (name, queue) in &self.queues {
+            let stored = queue.status.clone().unwrap_or_default();
+            let status = self.queue_status(name, queue, &stored);
+            if status != stored {
+                let is_news = status != PbsQueueStatus { jobs: status.jobs, ..stored };
+                changes.push((
+                    ("queue", name.clone()),
+                    is_news,
+                    Effect::QueueStatus(name.clone(), status),
+                ));
+            }
+        }
+        for (name, node) in &self.nodes {
+            let Some(object) = &node.object else {
+                changes.extend(node.connection.is_some().then(|| {
+                    (("new node", name.to_string()), true, Effect::CreateNode(name.clone()))
+                }));
+                continue;
+            };
+            let (stored, status) =
+                (object.status.clone().unwrap_or_default(), self.node_status(name, node));
+            if status != stored {
+                let is_news = status
+                    != PbsNodeStatus { used: status.used, state: status.state.clone(), ..stored };
+                changes.push((
+                    ("node", name.to_string()),
+                    is_news,
+                    Effect::NodeStatus(name.clone(), Box::new(status)),
+                ));
+            }
+        }
+
+        let (now, written) = (self.now, &mut self.summaries.0);
+        written.retain(|_, at| now < *at + COUNTS_INTERVAL);
+        changes.retain(|(key, is_news, _)| {
+            written.get(key).is_none_or(|at| *is_news && now >= *at + NEWS_INTERVAL)
+        });
+        changes.sort_by_key(|(_, is_news, _)| !is_news);
+        for (key, _, effect) in changes.into_iter().take(MOST_PER_TICK) {
+            written.insert(key, now);
+            self.effects.push(effect);
+        }
+    }
+}

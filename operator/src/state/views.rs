@@ -1,0 +1,289 @@
+//! The commands that only look: `qstat`, `pbsnodes` and `logs`. All are answered from memory.
+
+use std::collections::HashMap;
+
+use jiff::SignedDuration;
+use pbs_crds::{PbsJobStatus, PbsQueue, Phase};
+use pbs_protocol::{Answer, JobContext, JobQuery, JobView, NodeView, QueueView, Selector};
+use pbs_syntax::{
+    Duration, ErrorCode, IndexSet, JobId, JobOptions, NodeName, Part, Refusal, Usage, exec_host,
+};
+
+use super::{
+    Caller, Connection, State,
+    access::Rights,
+    job::{Job, Remark},
+    status::{Reasons, element_phase},
+};
+
+/// How long a finished job stays in the plain table.
+const LISTED_FOR: SignedDuration = SignedDuration::from_mins(5);
+
+/// A job that matched a query. An array's elements are made from it outside the owning task.
+pub struct Match {
+    whole: JobView,
+    /// The elements to show in its place.
+    indices: Option<IndexSet>,
+    /// Session and usage of the running elements.
+    progress: HashMap<u32, (i32, Usage)>,
+    /// Why the elements that wait do so.
+    waiting: Option<Remark>,
+}
+
+impl Match {
+    pub fn into_views(self) -> Box<dyn Iterator<Item = JobView> + Send> {
+        let Some(indices) = self.indices.as_ref().map(|indices| indices.iter().collect::<Vec<_>>())
+        else {
+            return Box::new(std::iter::once(self.whole));
+        };
+        Box::new(indices.into_iter().map(move |index| self.element(index)))
+    }
+
+    fn element(&self, index: u32) -> JobView {
+        let JobView {
+            id,
+            owner,
+            created_at,
+            options,
+            submission,
+            status: whole,
+            node_count,
+            cores,
+            ..
+        } = &self.whole;
+        let phase = element_phase(whole, index);
+        let run = whole.runs.iter().find(|run| run.index == Some(index));
+        let failure = whole
+            .array
+            .iter()
+            .flat_map(|array| &array.failures)
+            .find(|failure| failure.index == index);
+        let waiting = self.waiting.clone().filter(|_| matches!(phase, Phase::Queued | Phase::Held));
+        let (reason, comment) = failure
+            .map(|failure| (failure.reason, failure.comment.clone()))
+            .or(waiting.map(|remark| (remark.reason, remark.comment)))
+            .unzip();
+        let (session, usage) = self.progress.get(&index).copied().unzip();
+        let status = PbsJobStatus {
+            phase: Some(phase),
+            reason,
+            comment,
+            queue: whole.queue.clone(),
+            warnings: whole.warnings.clone(),
+            eligible_at: whole.eligible_at,
+            started_at: run.map(|run| run.started_at),
+            exec_host: run.map(|run| exec_host(run.nodes.iter().map(|placement| &placement.slice))),
+            exit_status: if phase == Phase::Succeeded {
+                Some(0)
+            } else {
+                failure.and_then(|failure| failure.exit_status)
+            },
+            usage,
+            ..PbsJobStatus::default()
+        };
+        JobView {
+            id: JobId { part: Part::Element(index), ..*id },
+            owner: owner.clone(),
+            created_at: *created_at,
+            options: options.clone(),
+            submission: submission.clone(),
+            status,
+            node_count: *node_count,
+            cores: *cores,
+            session,
+        }
+    }
+}
+
+impl State {
+    /// The job that an id names. An id is known once it can no longer change.
+    pub(super) fn find(&self, id: JobId) -> Option<&Job> {
+        let job = self.jobs.get(self.by_number.get(&id.number)?).filter(|job| is_numbered(job))?;
+        match id.part {
+            Part::Job => Some(job),
+            Part::Array => job.is_array().then_some(job),
+            Part::Element(index) => {
+                (job.is_array() && job.indices().contains(index)).then_some(job)
+            }
+        }
+    }
+
+    pub fn query_jobs(&self, caller: &Caller, query: &JobQuery) -> Vec<Answer<Match>> {
+        let rights = match self.authorise(caller) {
+            Ok(rights) => rights,
+            Err(refusal) => return vec![Err(refusal)],
+        };
+        let listed = |queue: Option<String>| {
+            let is_recent = |job: &&Job| {
+                job.ending.as_ref().is_none_or(|ending| self.now < ending.at + LISTED_FOR)
+            };
+            let jobs =
+                self.by_number.values().filter_map(|uid| self.jobs.get(uid)).filter(is_recent);
+            let shown = jobs.filter(|job| {
+                is_numbered(job) && rights.sees(job) && (queue.is_none() || job.queue == queue)
+            });
+            shown.map(|job| Ok((job, None))).collect::<Vec<_>>()
+        };
+        let unknown = |name: String| ErrorCode::UnknownJob.because(name);
+        let select = |selector: &Selector| match selector {
+            Selector::All => listed(None),
+            Selector::Id(id) => vec![
+                self.find(*id).map(|job| (job, id.index())).ok_or_else(|| unknown(id.to_string())),
+            ],
+            Selector::Object { namespace, name } => {
+                let job = self
+                    .by_name
+                    .get(&(namespace.clone(), name.clone()))
+                    .and_then(|uid| self.jobs.get(uid));
+                vec![
+                    job.filter(|job| is_numbered(job))
+                        .map(|job| (job, None))
+                        .ok_or_else(|| unknown(format!("{namespace}/{name}"))),
+                ]
+            }
+            Selector::Queue(asked) => match PbsQueue::object_name(asked) {
+                name if self.queues.contains_key(&name) => listed(Some(name)),
+                _ => vec![Err(
+                    ErrorCode::UnknownQueue.because(format!("cannot locate queue {asked}"))
+                )],
+            },
+        };
+        let mut found = query.selectors.iter().flat_map(select).collect::<Vec<_>>();
+        found.retain(|found| !matches!(found, Ok((job, _)) if !query.owners.is_empty() && !query.owners.iter().any(|owner| owner == job.owner())));
+
+        let mut reasons = Reasons::for_caller();
+        let describe =
+            |found: Answer<(&Job, Option<u32>)>| match found? {
+                (job, _) if !rights.sees(job) => Err(ErrorCode::Unauthorized
+                    .because(format!("operation not permitted {}", job.id()))),
+                (job, index) => Ok(self.describe(job, index, query, &rights, &mut reasons)),
+            };
+        found.into_iter().map(describe).collect()
+    }
+
+    fn describe(
+        &self,
+        job: &Job,
+        index: Option<u32>,
+        query: &JobQuery,
+        rights: &Rights,
+        reasons: &mut Reasons,
+    ) -> Match {
+        let mut status = self.status_of(job, reasons);
+        status.conditions.clear();
+        let live = |run: &super::runs::Run| {
+            let (session, usage) = run.progress().unwrap_or_default();
+            let elapsed = self.now.duration_since(run.status.started_at).as_secs().max(0) as u64;
+            (
+                run.status.index.unwrap_or(0),
+                (session, Usage { walltime: Duration(elapsed), ..usage }),
+            )
+        };
+        let progress: HashMap<_, _> = job.runs.values().map(live).collect();
+        let (session, usage) = progress.get(&0).copied().filter(|_| !job.is_array()).unzip();
+        status.usage = usage.or(status.usage);
+
+        let shows_details = query.full && rights.controls(job);
+        let mut options = JobOptions { script: None, ..(*job.options).clone() };
+        if !shows_details {
+            options = JobOptions {
+                env: Default::default(),
+                args: Vec::new(),
+                command: Vec::new(),
+                ..options
+            };
+        }
+        let mut submission = job.submission.clone();
+        submission
+            .iter_mut()
+            .filter(|_| !shows_details)
+            .for_each(|submission| submission.args.clear());
+        let request = job.terms.as_ref().map(|terms| &terms.request);
+        Match {
+            indices: index
+                .map(|index| IndexSet::from_iter([index]))
+                .or((query.elements && job.is_array()).then(|| job.indices())),
+            progress,
+            waiting: job
+                .obstacle
+                .clone()
+                .or(job.candidate().map(|candidate| reasons.of(self, &candidate))),
+            whole: JobView {
+                id: job.id(),
+                owner: job.owner().to_owned(),
+                created_at: job.created_at,
+                options,
+                submission,
+                status,
+                node_count: request.map_or(0, |request| request.node_count()),
+                cores: request.map_or(0, |request| request.cores()),
+                session,
+            },
+        }
+    }
+
+    pub fn query_queues(&self, caller: &Caller) -> Answer<Vec<QueueView>> {
+        self.authorise(caller)?;
+        let view = |(name, queue): (&String, &PbsQueue)| QueueView {
+            name: name.clone(),
+            spec: queue.spec.clone(),
+            jobs: self.counts_of(name),
+        };
+        Ok(self.queues.iter().map(view).collect())
+    }
+
+    pub fn query_nodes(&self, caller: &Caller) -> Answer<Vec<NodeView>> {
+        self.authorise(caller)?;
+        let views = self.nodes.iter().map(|(name, node)| {
+            let jobs = node.holds.iter().filter_map(|(id, slice)| {
+                let job = self.jobs.get(&id.job)?;
+                Some((slice.cores.clone(), job.id_of(job.runs.get(&id.attempt)?.status.index)))
+            });
+            let mut jobs: Vec<_> = jobs.collect();
+            jobs.sort_by_key(|(cores, _)| cores.first());
+            let spec = node.object.as_ref().map(|object| object.spec.clone()).unwrap_or_default();
+            NodeView { name: name.clone(), spec, status: self.node_status(name, node), jobs }
+        });
+        Ok(views.collect())
+    }
+
+    /// The nodes that may have a job's output, most likely first, and how to find it there.
+    pub fn locate_output(
+        &self,
+        caller: &Caller,
+        id: JobId,
+    ) -> Result<(JobContext, Vec<(NodeName, Option<Connection>)>), Refusal> {
+        let rights = self.authorise(caller)?;
+        let job = self.find(id).ok_or_else(|| ErrorCode::UnknownJob.because(id.to_string()))?;
+        rights.check_control(job)?;
+        if job.is_array() && id.index().is_none() {
+            let example = job.id_of(job.indices().first());
+            return Err(ErrorCode::BadInput.because(format!(
+                "{} is an array; name one element, such as {example}",
+                job.id()
+            )));
+        }
+        let run = job.runs.values().find(|run| run.status.index == id.index());
+        let hosts: Vec<_> = match run {
+            // Before it runs, a file of that name would be an earlier job's.
+            Some(run) => run
+                .node_names()
+                .take(1)
+                .filter(|_| run.progress().is_some() || run.outcomes().next().is_some())
+                .collect(),
+            None if job.elements.queued.contains(id.index().unwrap_or(0)) => Vec::new(),
+            None => job.output_hosts.iter().collect(),
+        };
+        let reach = |name: &NodeName| {
+            (name.clone(), self.nodes.get(name).and_then(|node| node.connection.clone()))
+        };
+        Ok((
+            job.context(id.index(), &self.settings.system_users),
+            hosts.into_iter().map(reach).collect(),
+        ))
+    }
+}
+
+fn is_numbered(job: &Job) -> bool {
+    job.submission.is_some() || job.stored.status.id.is_some()
+}

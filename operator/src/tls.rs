@@ -1,0 +1,77 @@
+//! The operator's certificates. It keeps an authority in a Secret, publishes that authority's
+//! certificate for the agents, and issues its own short-lived one from it.
+
+use std::{
+    error::Error,
+    time::{Duration, SystemTime},
+};
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::{
+    Api, Client,
+    api::{ObjectMeta, Patch, PatchParams, PostParams},
+};
+use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME};
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use tonic::transport::Identity;
+
+use crate::effects::{MANAGER, call, has_code};
+
+const SECRET: &str = "kube-pbs-ca";
+const DAY: Duration = Duration::from_secs(86_400);
+/// A certificate is replaced after this long, and is valid three times as long.
+pub const RENEW_AFTER: Duration = Duration::from_secs(30 * 86_400);
+
+pub type BoxError = Box<dyn Error + Send + Sync>;
+
+pub struct Authority(Issuer<'static, KeyPair>);
+
+impl Authority {
+    pub async fn load(client: &Client, namespace: &str) -> Result<Self, BoxError> {
+        let named =
+            |name: &str| ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() };
+        let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
+        let fresh = [("ca.key".to_owned(), KeyPair::generate()?.serialize_pem())];
+        let fresh = Secret {
+            metadata: named(SECRET),
+            string_data: Some(fresh.into()),
+            ..Secret::default()
+        };
+        let secret = match call(secrets.create(&PostParams::default(), &fresh)).await {
+            Err(error) if has_code(&error, 409) => call(secrets.get(SECRET)).await?,
+            created => created?,
+        };
+        let key = secret
+            .data
+            .unwrap_or_default()
+            .remove("ca.key")
+            .ok_or("the Secret kube-pbs-ca has no ca.key")?;
+        let key = KeyPair::from_pem(str::from_utf8(&key.0)?)?;
+
+        // Agents trust the name and the key, so a certificate made anew from them changes nothing.
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, "kube-pbs authority");
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        let data = [("ca.crt".to_owned(), params.self_signed(&key)?.pem())];
+        let published = ConfigMap {
+            metadata: named(CA_CONFIG_MAP),
+            data: Some(data.into()),
+            ..ConfigMap::default()
+        };
+        let (config_maps, apply) = (
+            Api::<ConfigMap>::namespaced(client.clone(), namespace),
+            PatchParams::apply(MANAGER).force(),
+        );
+        call(config_maps.patch(CA_CONFIG_MAP, &apply, &Patch::Apply(published))).await?;
+        Ok(Self(Issuer::new(params, key)))
+    }
+
+    /// A certificate for a key that never leaves this process.
+    pub fn issue(&self) -> Result<Identity, rcgen::Error> {
+        let key = KeyPair::generate()?;
+        let mut params = CertificateParams::new([OPERATOR_NAME.to_owned()])?;
+        params.not_before = (SystemTime::now() - DAY).into();
+        params.not_after = (SystemTime::now() + 3 * RENEW_AFTER).into();
+        Ok(Identity::from_pem(params.signed_by(&key, &self.0)?.pem(), key.serialize_pem()))
+    }
+}

@@ -1,0 +1,25 @@
+//! `kube-pbs demo`: a tour of the examples in a sandbox.
+
+use std::{fs, process::Command};
+
+use anyhow::Result;
+
+use crate::Settings;
+
+const EXAMPLES: [(&str, &str); 4] = [
+    ("hello.yaml", include_str!("../../examples/hello.yaml")),
+    ("two-nodes.yaml", include_str!("../../examples/two-nodes.yaml")),
+    ("queue.yaml", include_str!("../../examples/queue.yaml")),
+    ("sweep.pbs", include_str!("../../examples/sweep.pbs")),
+];
+
+pub fn demo() -> Result<u8> {
+    let directory = tempfile::tempdir()?;
+    EXAMPLES.iter().try_for_each(|(name, text)| fs::write(directory.path().join(name), text))?;
+    eprintln!(
+        "Starting a sandbox: etcd, kube-apiserver, the operator and two nodes of four cores."
+    );
+    let mut tour = Command::new("sh");
+    tour.args(["-ec", include_str!("demo.sh")]).current_dir(&directory);
+    crate::run_command(&Settings { nodes: 2, cores: 4, command: Vec::new() }, tour)
+}

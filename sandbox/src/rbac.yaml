@@ -1,0 +1,70 @@
+apiVersion: v1
+kind: Namespace
+metadata: {name: kube-pbs}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: kube-pbs-operator, namespace: kube-pbs}
+---
+# Agents have no rights. The account only lets them prove their node to the operator.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: kube-pbs-agent, namespace: kube-pbs}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: kube-pbs-operator}
+rules:
+  - apiGroups: [kube-pbs.io]
+    resources: [pbsjobs, pbsnodes, pbsqueues, pbsservers]
+    verbs: [get, list, watch]
+  - apiGroups: [kube-pbs.io]
+    resources: [pbsjobs/status, pbsnodes/status, pbsqueues/status, pbsservers/status]
+    verbs: [update, patch]
+  - apiGroups: [kube-pbs.io]
+    resources: [pbsnodes]
+    verbs: [create]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [kube-pbs]
+    verbs: [get, list, watch]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: kube-pbs-operator}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kube-pbs-operator}
+subjects: [{kind: ServiceAccount, name: kube-pbs-operator, namespace: kube-pbs}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: kube-pbs-operator, namespace: kube-pbs}
+rules:
+  - apiGroups: [kube-pbs.io]
+    resources: [pbsjobs]
+    verbs: [create, delete]
+  - apiGroups: [""]
+    resources: [configmaps, secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kube-pbs-ledger, kube-pbs-ca]
+    verbs: [get, update, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [kube-pbs-ca]
+    verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: kube-pbs-operator, namespace: kube-pbs}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kube-pbs-operator}
+subjects: [{kind: ServiceAccount, name: kube-pbs-operator, namespace: kube-pbs}]

@@ -1,0 +1,82 @@
+//! A run's record on the node's disk: a header line, then one line for each change of state.
+//!
+//! Lines are only appended, so a crash can spoil none but the last.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::Path,
+};
+
+use pbs_syntax::{RunId, RunState, Slice};
+use serde::{Deserialize, Serialize};
+
+use crate::{Pool, at, line};
+
+pub const FORMAT: u32 = 1;
+const FILE: &str = "record";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    pub format: u32,
+    pub run: RunId,
+    pub slice: Slice,
+    /// The node's incarnation when the run was prepared.
+    pub incarnation: String,
+    pub pool: Pool,
+}
+
+pub(crate) struct Record(File);
+
+impl Record {
+    pub fn open(directory: &Path) -> io::Result<Self> {
+        let path = directory.join(FILE);
+        at(&path, File::options().create(true).append(true).mode(0o600).open(&path)).map(Self)
+    }
+
+    pub fn append(&mut self, entry: &impl Serialize) -> io::Result<()> {
+        // The leading newline ends whatever a full disk left of the line before.
+        self.0.write_all(&[b"\n", line(entry).as_slice()].concat())
+    }
+
+    /// Whether the agent has removed the record, which it does once the result is safe elsewhere.
+    pub fn is_forgotten(&self) -> bool {
+        self.0.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
+    }
+
+    pub fn sync(&self, directory: &Path) -> io::Result<()> {
+        self.0.sync_data()?;
+        directory.ancestors().take(2).try_for_each(|directory| File::open(directory)?.sync_all())
+    }
+}
+
+/// The header and the latest state, or `None` if not even the header was written.
+pub fn read(directory: &Path) -> io::Result<Option<(Header, RunState)>> {
+    let path = directory.join(FILE);
+    let bytes = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        result => at(&path, result)?,
+    };
+    let mut lines = bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+    let header = lines.next().and_then(|line| serde_json::from_slice(line).ok());
+    let state = lines.rev().find_map(|line| serde_json::from_slice(line).ok());
+    Ok(header.map(|header| (header, state.unwrap_or(RunState::Prepared))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_torn_last_line_leaves_the_state_before_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let text = r#"{"format":1,"run":"7b0c7f0e-2f0b-4c0e-9f63-0d6f4f5a8a11.1","slice":{"node":"n1","cores":"0-1","memory":["2gb"],"ranks":2},"incarnation":"5e1f","pool":"Affinity"}
+{"Running":{"session":77,"usage":{"walltime":"00:00:00","cput":"00:00:00","mem":"0b"}}}
+{"Ended":{"cause":"Exi"#;
+        fs::write(directory.path().join(FILE), text).unwrap();
+        let (header, state) = read(directory.path()).unwrap().unwrap();
+        assert_eq!((header.run.attempt, header.slice.cores.len()), (1, 2));
+        assert!(matches!(state, RunState::Running { session: 77, .. }));
+    }
+}

@@ -1,0 +1,114 @@
+//! The system calls that have no safe wrapper. This is the project's only unsafe code.
+
+use std::{
+    ffi::{c_char, c_int},
+    fs::File,
+    io, mem,
+    os::{fd::FromRawFd, unix::process::CommandExt},
+    process::Command,
+    ptr,
+};
+
+use rustix::process::{Pid, Signal};
+
+fn check(result: c_int) -> io::Result<c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Runs `child` in a copy of this process, which then exits with the code returned.
+///
+/// Only the spawner and its descendants call this, and none of them ever starts a thread.
+pub(crate) fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    // SAFETY: with a single thread, no lock can be held by a thread that the child lacks.
+    match Pid::from_raw(check(unsafe { libc::fork() })?) {
+        Some(pid) => Ok(pid),
+        None => {
+            // A panic must not unwind into the parent's code.
+            let code = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(101);
+            // SAFETY: ends the process without running the parent's exit handlers.
+            unsafe { libc::_exit(code) }
+        }
+    }
+}
+
+fn set_disposition(signal: c_int, handler: libc::sighandler_t) {
+    // SAFETY: callers pass SIG_IGN or SIG_DFL, so no code runs in a handler.
+    unsafe { libc::signal(signal, handler) };
+}
+
+/// Lets the kernel reap this process's children.
+pub(crate) fn disown_children() {
+    set_disposition(libc::SIGCHLD, libc::SIG_IGN);
+}
+
+fn signal_set(signals: &[c_int]) -> libc::sigset_t {
+    // SAFETY: a signal set is plain data, and these calls only write into it.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        for &signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
+        set
+    }
+}
+
+fn block_only(signals: &[c_int]) {
+    // SAFETY: the set is initialised, and the old mask is not asked for.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &signal_set(signals), ptr::null_mut()) };
+}
+
+/// Returns a file that turns readable when a child ends. Polite signals are blocked as well,
+/// since a supervisor that dies takes its job's result with it.
+pub(crate) fn watch_children() -> io::Result<File> {
+    set_disposition(libc::SIGCHLD, libc::SIG_DFL);
+    block_only(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
+    let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
+    // SAFETY: the set is initialised, and the new descriptor has no other owner.
+    unsafe {
+        Ok(File::from_raw_fd(check(libc::signalfd(-1, &signal_set(&[libc::SIGCHLD]), flags))?))
+    }
+}
+
+/// Undoes what `exec` would hand down to a job: ignored and blocked signals, and open files.
+pub(crate) fn forget_inheritance() {
+    (1..libc::SIGRTMIN()).for_each(|signal| set_disposition(signal, libc::SIG_DFL));
+    block_only(&[]);
+    // SAFETY: only marks descriptors close-on-exec. Ours are so already, should the kernel be too old.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
+/// CPU time and highest resident bytes of all the children that have been reaped.
+pub(crate) fn reaped_usage() -> (std::time::Duration, u64) {
+    // SAFETY: `rusage` is plain data, which the call fills in.
+    let usage = unsafe {
+        let mut usage: libc::rusage = mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage
+    };
+    let time = |time: libc::timeval| {
+        std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)
+    };
+    (time(usage.ru_utime) + time(usage.ru_stime), usage.ru_maxrss as u64 * 1024)
+}
+
+/// Has the kernel kill the command's process when the thread that spawns it ends.
+pub fn die_with_parent(command: &mut Command) -> &mut Command {
+    let ask = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: the closure makes one system call and allocates nothing.
+    unsafe { command.pre_exec(ask) }
+}
+
+/// Keeps glibc from loading the host's name service modules, which crash a static program.
+/// Call it before any thread starts. Users and groups come from the host's `getent` instead.
+pub fn use_builtin_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+    }
+    for (database, services) in
+        [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"group", c"files")]
+    {
+        // SAFETY: both are static C strings, as <nss.h> asks.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
