@@ -96,6 +96,7 @@ spec:
                   x-kubernetes-int-or-string: true
                 description: Environment variables for the job (`qsub -v`).
                 type: object
+                x-kubernetes-map-type: atomic
               errorPath:
                 description: >-
                   File for standard error (`qsub -e`). Defaults to `<jobName>.e<number>` in
@@ -431,65 +432,8 @@ spec:
               runs:
                 description: The attempts that hold cores now.
                 items:
-                  properties:
-                    attempt:
-                      format: int64
-                      minimum: 0.0
-                      type: integer
-                    cancelled:
-                      description: Who cancelled the attempt, if it is being ended.
-                      nullable: true
-                      type: string
-                    index:
-                      description: The array element that this attempt runs.
-                      format: int64
-                      minimum: 0.0
-                      nullable: true
-                      type: integer
-                    nodes:
-                      description: What the attempt holds on each node.
-                      items:
-                        description: What a run holds on one node.
-                        properties:
-                          bounded:
-                            description: Whether the job named this memory, and is therefore held to it.
-                            type: boolean
-                          cores:
-                            description: Slot numbers on that node.
-                            type: string
-                          incarnation:
-                            description: >-
-                              Changes when the node reboots or loses its records. While it is the same, a
-                              node that knows nothing of the attempt proves that the attempt never started.
-                            type: string
-                          memory:
-                            description: Memory charged to each of the node's NUMA domains, in order.
-                            items:
-                              type: string
-                            type: array
-                          node:
-                            type: string
-                          ranks:
-                            description: Lines in the node file.
-                            format: int64
-                            minimum: 0.0
-                            type: integer
-                        required:
-                        - cores
-                        - incarnation
-                        - memory
-                        - node
-                        - ranks
-                        type: object
-                      type: array
-                    startedAt:
-                      format: date-time
-                      type: string
-                  required:
-                  - attempt
-                  - nodes
-                  - startedAt
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
               startedAt:
                 description: When the job, or an array's first element, started.
@@ -529,6 +473,7 @@ spec:
             required:
             - observedGeneration
             type: object
+            x-kubernetes-map-type: atomic
         required:
         - spec
         title: PbsJob
@@ -537,7 +482,7 @@ spec:
         - message: >-
             a job that has started or ended can only be cancelled; apply the change under a
             new name
-          rule: "!oldSelf.?status.?startedAt.hasValue() && !oldSelf.?status.?finishedAt.hasValue() || (has(self.spec.account) ? has(oldSelf.spec.account) && self.spec.account == oldSelf.spec.account : !has(oldSelf.spec.account)) && (has(self.spec.args) ? has(oldSelf.spec.args) && self.spec.args == oldSelf.spec.args : !has(oldSelf.spec.args)) && (has(self.spec.array) ? has(oldSelf.spec.array) && self.spec.array == oldSelf.spec.array : !has(oldSelf.spec.array)) && (has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command : !has(oldSelf.spec.command)) && (has(self.spec.depend) ? has(oldSelf.spec.depend) && self.spec.depend == oldSelf.spec.depend : !has(oldSelf.spec.depend)) && (has(self.spec.directivePrefix) ? has(oldSelf.spec.directivePrefix) && self.spec.directivePrefix == oldSelf.spec.directivePrefix : !has(oldSelf.spec.directivePrefix)) && (has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.errorPath) ? has(oldSelf.spec.errorPath) && self.spec.errorPath == oldSelf.spec.errorPath : !has(oldSelf.spec.errorPath)) && (has(self.spec.group) ? has(oldSelf.spec.group) && self.spec.group == oldSelf.spec.group : !has(oldSelf.spec.group)) && (has(self.spec.initDir) ? has(oldSelf.spec.initDir) && self.spec.initDir == oldSelf.spec.initDir : !has(oldSelf.spec.initDir)) && (has(self.spec.jobName) ? has(oldSelf.spec.jobName) && self.spec.jobName == oldSelf.spec.jobName : !has(oldSelf.spec.jobName)) && (has(self.spec.join) ? has(oldSelf.spec.join) && self.spec.join == oldSelf.spec.join : !has(oldSelf.spec.join)) && (has(self.spec.keep) ? has(oldSelf.spec.keep) && self.spec.keep == oldSelf.spec.keep : !has(oldSelf.spec.keep)) && (has(self.spec.killDelay) ? has(oldSelf.spec.killDelay) && self.spec.killDelay == oldSelf.spec.killDelay : !has(oldSelf.spec.killDelay)) && (has(self.spec.outputPath) ? has(oldSelf.spec.outputPath) && self.spec.outputPath == oldSelf.spec.outputPath : !has(oldSelf.spec.outputPath)) && (has(self.spec.priority) ? has(oldSelf.spec.priority) && self.spec.priority == oldSelf.spec.priority : !has(oldSelf.spec.priority)) && (has(self.spec.project) ? has(oldSelf.spec.project) && self.spec.project == oldSelf.spec.project : !has(oldSelf.spec.project)) && (has(self.spec.queue) ? has(oldSelf.spec.queue) && self.spec.queue == oldSelf.spec.queue : !has(oldSelf.spec.queue)) && (has(self.spec.rerunnable) ? has(oldSelf.spec.rerunnable) && self.spec.rerunnable == oldSelf.spec.rerunnable : !has(oldSelf.spec.rerunnable)) && (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources)) && (has(self.spec.script) ? has(oldSelf.spec.script) && self.spec.script == oldSelf.spec.script : !has(oldSelf.spec.script)) && (has(self.spec.shell) ? has(oldSelf.spec.shell) && self.spec.shell == oldSelf.spec.shell : !has(oldSelf.spec.shell)) && (has(self.spec.umask) ? has(oldSelf.spec.umask) && self.spec.umask == oldSelf.spec.umask : !has(oldSelf.spec.umask)) && (has(self.spec.user) ? has(oldSelf.spec.user) && self.spec.user == oldSelf.spec.user : !has(oldSelf.spec.user)) && (has(self.spec.workDir) ? has(oldSelf.spec.workDir) && self.spec.workDir == oldSelf.spec.workDir : !has(oldSelf.spec.workDir))"
+          rule: "self.spec == oldSelf.spec || !oldSelf.?status.?startedAt.hasValue() && !oldSelf.?status.?finishedAt.hasValue() || (has(self.spec.account) ? has(oldSelf.spec.account) && self.spec.account == oldSelf.spec.account : !has(oldSelf.spec.account)) && (has(self.spec.args) ? has(oldSelf.spec.args) && self.spec.args == oldSelf.spec.args : !has(oldSelf.spec.args)) && (has(self.spec.array) ? has(oldSelf.spec.array) && self.spec.array == oldSelf.spec.array : !has(oldSelf.spec.array)) && (has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command : !has(oldSelf.spec.command)) && (has(self.spec.depend) ? has(oldSelf.spec.depend) && self.spec.depend == oldSelf.spec.depend : !has(oldSelf.spec.depend)) && (has(self.spec.directivePrefix) ? has(oldSelf.spec.directivePrefix) && self.spec.directivePrefix == oldSelf.spec.directivePrefix : !has(oldSelf.spec.directivePrefix)) && (has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.errorPath) ? has(oldSelf.spec.errorPath) && self.spec.errorPath == oldSelf.spec.errorPath : !has(oldSelf.spec.errorPath)) && (has(self.spec.group) ? has(oldSelf.spec.group) && self.spec.group == oldSelf.spec.group : !has(oldSelf.spec.group)) && (has(self.spec.initDir) ? has(oldSelf.spec.initDir) && self.spec.initDir == oldSelf.spec.initDir : !has(oldSelf.spec.initDir)) && (has(self.spec.jobName) ? has(oldSelf.spec.jobName) && self.spec.jobName == oldSelf.spec.jobName : !has(oldSelf.spec.jobName)) && (has(self.spec.join) ? has(oldSelf.spec.join) && self.spec.join == oldSelf.spec.join : !has(oldSelf.spec.join)) && (has(self.spec.keep) ? has(oldSelf.spec.keep) && self.spec.keep == oldSelf.spec.keep : !has(oldSelf.spec.keep)) && (has(self.spec.killDelay) ? has(oldSelf.spec.killDelay) && self.spec.killDelay == oldSelf.spec.killDelay : !has(oldSelf.spec.killDelay)) && (has(self.spec.outputPath) ? has(oldSelf.spec.outputPath) && self.spec.outputPath == oldSelf.spec.outputPath : !has(oldSelf.spec.outputPath)) && (has(self.spec.priority) ? has(oldSelf.spec.priority) && self.spec.priority == oldSelf.spec.priority : !has(oldSelf.spec.priority)) && (has(self.spec.project) ? has(oldSelf.spec.project) && self.spec.project == oldSelf.spec.project : !has(oldSelf.spec.project)) && (has(self.spec.queue) ? has(oldSelf.spec.queue) && self.spec.queue == oldSelf.spec.queue : !has(oldSelf.spec.queue)) && (has(self.spec.rerunnable) ? has(oldSelf.spec.rerunnable) && self.spec.rerunnable == oldSelf.spec.rerunnable : !has(oldSelf.spec.rerunnable)) && (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources)) && (has(self.spec.script) ? has(oldSelf.spec.script) && self.spec.script == oldSelf.spec.script : !has(oldSelf.spec.script)) && (has(self.spec.shell) ? has(oldSelf.spec.shell) && self.spec.shell == oldSelf.spec.shell : !has(oldSelf.spec.shell)) && (has(self.spec.umask) ? has(oldSelf.spec.umask) && self.spec.umask == oldSelf.spec.umask : !has(oldSelf.spec.umask)) && (has(self.spec.user) ? has(oldSelf.spec.user) && self.spec.user == oldSelf.spec.user : !has(oldSelf.spec.user)) && (has(self.spec.workDir) ? has(oldSelf.spec.workDir) && self.spec.workDir == oldSelf.spec.workDir : !has(oldSelf.spec.workDir))"
     selectableFields:
     - jsonPath: .status.phase
     - jsonPath: .status.queue

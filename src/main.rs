@@ -57,23 +57,17 @@ fn run(role: Role) -> Result<u8> {
     match role {
         Role::Demo => return pbs_sandbox::demo(),
         Role::Sandbox(settings) => return pbs_sandbox::run(&settings),
-        Role::Operator(settings) => {
-            serve(tokio::runtime::Builder::new_multi_thread(), pbs_operator::run(settings))?
-        }
-        Role::Agent(settings) => {
-            serve(tokio::runtime::Builder::new_current_thread(), pbs_node_agent::run(settings))?
-        }
+        Role::Operator(settings) => serve(pbs_operator::run(settings))?,
+        Role::Agent(settings) => serve(pbs_node_agent::run(settings))?,
         Role::Supervisor => pbs_supervisor::spawner::serve()?,
     }
     Ok(0)
 }
 
-fn serve<T, E: Into<anyhow::Error>>(
-    mut runtime: tokio::runtime::Builder,
-    service: impl Future<Output = Result<T, E>>,
-) -> Result<()> {
+fn serve<T, E: Into<anyhow::Error>>(service: impl Future<Output = Result<T, E>>) -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-    let runtime = runtime.enable_all().build()?;
+    // Handing work between threads costs these services more than a second thread gains them.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(service);
     runtime.shutdown_background();
     result.map(drop).map_err(Into::into)

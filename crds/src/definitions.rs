@@ -66,6 +66,14 @@ fn same(field: &str) -> String {
 }
 
 fn job_rules(schema: &mut Value) {
+    // Tracking who owns each field is much of what a write costs, and these have one owner each.
+    schema["properties"]["status"]["x-kubernetes-map-type"] = json!("atomic");
+    schema["properties"]["spec"]["properties"]["env"]["x-kubernetes-map-type"] = json!("atomic");
+
+    // Checking hundreds of running elements against a schema on every write would only check the operator.
+    schema["properties"]["status"]["properties"]["runs"]["items"] =
+        json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+
     let spec = &mut schema["properties"]["spec"];
     let fields = spec["properties"].as_object().into_iter().flat_map(|fields| fields.keys());
     let unchanged: Vec<_> = fields
@@ -93,7 +101,8 @@ fn job_rules(schema: &mut Value) {
 
     schema["x-kubernetes-validations"] = json!([rule(
         &format!(
-            "!oldSelf.?status.?startedAt.hasValue() && !oldSelf.?status.?finishedAt.hasValue() || {}",
+            "self.spec == oldSelf.spec \
+             || !oldSelf.?status.?startedAt.hasValue() && !oldSelf.?status.?finishedAt.hasValue() || {}",
             unchanged.join(" && ")
         ),
         "a job that has started or ended can only be cancelled; apply the change under a new name",

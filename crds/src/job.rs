@@ -5,7 +5,7 @@ use pbs_syntax::{JobNumber, JobOptions, NodeName};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::PbsJobStatus;
+use crate::{PbsJobStatus, RunStatus};
 
 /// What to run, as whom, and on how much of the cluster.
 #[derive(CustomResource, Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -57,6 +57,16 @@ pub struct Submission {
     pub args: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<EarlyStart>,
+}
+
+/// A start that was booked before the job was created, and is stored by the same write.
+/// It stands in for the job's status until there is one.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct EarlyStart {
+    pub term: u64,
+    pub run: RunStatus,
 }
 
 impl Submission {

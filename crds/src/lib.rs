@@ -2,6 +2,9 @@
 //!
 //! `cargo xtask generate` writes their definitions to the YAML files beside this crate.
 
+// Clippy takes the arguments of two `printcolumn`s for one attribute written twice.
+#![allow(clippy::duplicated_attributes)]
+
 mod condition;
 mod definitions;
 mod job;
@@ -12,7 +15,7 @@ mod server;
 
 pub use condition::Condition;
 pub use definitions::{definitions, to_yaml};
-pub use job::{PbsJob, PbsJobSpec, Submission};
+pub use job::{EarlyStart, PbsJob, PbsJobSpec, Submission};
 pub use job_status::{
     ArrayStatus, ElementFailure, PbsJobStatus, Phase, Placement, Reason, RunStatus,
 };

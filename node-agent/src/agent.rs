@@ -63,6 +63,7 @@ impl Agent {
             command,
             states,
             may_have_started: launch.is_none(),
+            is_reusable: launch.is_some(),
         };
         tokio::spawn(relay.follow(launch));
     }
@@ -196,7 +197,8 @@ async fn read_output(
     let ask = async {
         let request = host.read_request(job, node, stream, offset).await?;
         let mut reply = Vec::new();
-        host.ask_spawner(&request)
+        host.spawner
+            .ask(&request)
             .await
             .map_err(decline)?
             .read_to_end(&mut reply)

@@ -2,21 +2,20 @@
 
 use std::{
     io,
-    os::{fd::OwnedFd, unix::process::CommandExt},
     path::{Path, PathBuf},
 };
 
 use pbs_crds::{IsolationKind, NodeFacts};
 use pbs_protocol::{JobContext, Launch, RunAs, ScriptLaunch};
-use pbs_supervisor::{Account, Exec, Pool, Program, Request, Task, record, socket_in};
+use pbs_supervisor::{Account, Exec, Pool, Program, Request, Task, record};
 use pbs_syntax::{Cause, IndexSet, NodeName, Outcome, OutputFile, Stream};
 use rustix::thread::{CpuSet, sched_getaffinity};
-use tokio::{io::AsyncWriteExt, net::UnixStream, process::Child};
 
 use crate::{
     Settings,
     accounts::{Accounts, LookupError},
     environment::{self, Environment},
+    spawner::Spawner,
     spool::{Spool, private_directory},
     topology::Topology,
 };
@@ -26,6 +25,7 @@ pub struct Host {
     topology: Topology,
     pool: Pool,
     pub spool: Spool,
+    pub spawner: Spawner,
     pub accounts: Accounts,
 }
 
@@ -51,7 +51,8 @@ impl Host {
         }
         let pool = Pool::named(&settings.cgroup);
         pool.create(&topology.cpus(), &topology.numa_nodes(), topology.memory())?;
-        Ok(Self { settings, topology, pool, spool, accounts: Accounts::default() })
+        let spawner = Spawner::new(settings.state_dir.clone());
+        Ok(Self { settings, topology, pool, spool, spawner, accounts: Accounts::default() })
     }
 
     pub fn facts(&self) -> NodeFacts {
@@ -67,22 +68,6 @@ impl Host {
             uname: uname.map(|part| part.to_string_lossy()).join(" "),
             message: self.topology.message.clone(),
         }
-    }
-
-    pub fn start_spawner(&self) -> io::Result<Child> {
-        let (_handle, socket) = socket_in(self.spool.spawner_directory())?;
-        // Whoever can connect can run anything as anyone.
-        let listener = crate::socket::bind_with_mode(&socket, 0o600)?;
-        let mut command = std::process::Command::new("/proc/self/exe");
-        command.arg0("kube-pbs").arg("supervisor").env_clear().stdin(OwnedFd::from(listener));
-        pbs_supervisor::die_with_parent(&mut command);
-        tokio::process::Command::from(command).spawn()
-    }
-
-    pub async fn ask_spawner(&self, request: &Request) -> io::Result<UnixStream> {
-        let mut connection = connect(self.spool.spawner_directory()).await?;
-        connection.write_all(&pbs_supervisor::line(request)).await?;
-        Ok(connection)
     }
 
     /// The task for a launch, or the outcome of one that cannot be carried out.
@@ -246,12 +231,6 @@ impl Host {
             node_file,
         })
     }
-}
-
-/// Connects to the control socket in `directory`.
-pub async fn connect(directory: &Path) -> io::Result<UnixStream> {
-    let (_handle, socket) = socket_in(directory)?;
-    UnixStream::connect(socket).await
 }
 
 /// Picks from `-S /bin/bash,/bin/ksh@n2` the entry for this node, else the one for any.

@@ -11,6 +11,7 @@ mod host;
 mod operator;
 mod run;
 mod socket;
+mod spawner;
 mod spool;
 mod topology;
 
@@ -63,7 +64,7 @@ pub enum Error {
 pub async fn run(settings: Settings) -> Result<(), Error> {
     let failed = |what| move |error| Error::Host(what, error);
     let host = Arc::new(Host::open(settings.clone()).map_err(failed("set the node up"))?);
-    let mut spawner = host.start_spawner().map_err(failed("start the spawner"))?;
+    let mut spawner = host.spawner.start().map_err(failed("start the spawner"))?;
     let operator = Arc::new(Operator::new(&settings));
     let listener = socket::listen(&settings.socket).map_err(failed("open the local socket"))?;
     let agent = agent::Agent::adopt(host.clone()).map_err(failed("read the job records"))?;

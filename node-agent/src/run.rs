@@ -3,7 +3,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use pbs_protocol::Launch;
-use pbs_supervisor::{Command, Request, close_abandoned, line};
+use pbs_supervisor::{Command, close_abandoned, line};
 use pbs_syntax::{Cause, Outcome, RunId, RunState};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
@@ -11,7 +11,10 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-use crate::host::{Host, connect, decline};
+use crate::{
+    host::{Host, decline},
+    spawner::connect,
+};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -23,6 +26,8 @@ pub struct Relay {
     pub states: mpsc::UnboundedSender<(RunId, RunState)>,
     /// False until a command has gone out, unless the run is an earlier agent's.
     pub may_have_started: bool,
+    /// Whether the supervisor is this agent's own, and has got as far as taking commands.
+    pub is_reusable: bool,
 }
 
 impl Relay {
@@ -32,9 +37,10 @@ impl Relay {
         let outcome = self.outcome(launch, &mut supervisor).await;
         let _ = self.states.send((self.id, RunState::Ended(outcome)));
         while self.command.changed().await.is_ok() {}
-        // The supervisor wakes when its connection closes, and must find the record gone by then.
         let _ = std::fs::remove_dir_all(self.host.spool.run_directory(self.id));
-        drop(supervisor);
+        if let Some(supervisor) = supervisor.filter(|_| self.is_reusable) {
+            self.host.spawner.offer(supervisor).await;
+        }
     }
 
     async fn outcome(
@@ -54,6 +60,7 @@ impl Relay {
             {
                 return outcome;
             }
+            self.is_reusable = false;
             let (directory, host) = (self.host.spool.run_directory(self.id), self.host.clone());
             let error = match connect(&directory).await {
                 Ok(connection) => {
@@ -94,7 +101,7 @@ impl Relay {
                 return Err(Outcome::new(Cause::NotStarted, ""));
             }
         };
-        self.host.ask_spawner(&Request::Supervise(Box::new(task))).await.map_err(decline)
+        self.host.spawner.supervise(Box::new(task)).await.map_err(decline)
     }
 
     /// Returns the outcome, or `None` if the connection ends first.
@@ -107,7 +114,10 @@ impl Relay {
         loop {
             tokio::select! {
                 text = lines.next_line() => match serde_json::from_str(&text.ok()??).ok()? {
-                    RunState::Ended(outcome) => return Some(outcome),
+                    RunState::Ended(outcome) => {
+                        self.is_reusable &= has_spoken;
+                        return Some(outcome);
+                    }
                     state => has_spoken = self.states.send((self.id, state)).is_ok(),
                 },
                 Ok(()) = self.command.changed(), if has_spoken => {

@@ -50,10 +50,6 @@ impl Spool {
         Ok(Self { root: root.to_owned(), incarnation, _lock: lock })
     }
 
-    pub fn spawner_directory(&self) -> &Path {
-        &self.root
-    }
-
     pub fn run_directory(&self, run: RunId) -> PathBuf {
         self.root.join(RUNS).join(run.to_string())
     }

@@ -2,10 +2,12 @@
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
+use http::{HeaderValue, header::ACCEPT};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{
     Api, Client, Resource,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    core::{PartialObjectMeta, Request},
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 use pbs_crds::{PbsJob, PbsNode, PbsQueue, PbsServer};
@@ -21,6 +23,7 @@ use crate::{
 };
 
 pub const MANAGER: &str = "kube-pbs";
+const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 const DEADLINE: Duration = Duration::from_secs(15);
 const RETRY: Duration = Duration::from_millis(500);
 const EVENT_INTERVAL: Duration = Duration::from_millis(50);
@@ -90,14 +93,8 @@ impl Writer {
     async fn carry_out(self, effect: Effect) {
         match effect {
             Effect::WriteStatus(key, object) => {
-                let result = match call(self.jobs(&key).replace_status(
-                    &key.name,
-                    &PostParams::default(),
-                    &object,
-                ))
-                .await
-                {
-                    Ok(stored) => WriteResult::Stored(Box::new(stored)),
+                let result = match self.write_status(&key, object).await {
+                    Ok(stored) => WriteResult::Stored(stored),
                     Err(error) => {
                         if !has_code(&error, 409) && !has_code(&error, 404) {
                             tracing::warn!(%error, job = key.name, "cannot write a status; trying again");
@@ -148,6 +145,23 @@ impl Writer {
 
     fn jobs(&self, key: &ObjectKey) -> Api<PbsJob> {
         Api::namespaced(self.client.clone(), &key.namespace)
+    }
+
+    /// Asks for only the metadata back: the write is conditional, so the rest is known.
+    async fn write_status(
+        &self,
+        key: &ObjectKey,
+        mut object: Box<PbsJob>,
+    ) -> kube::Result<Box<PbsJob>> {
+        let body = serde_json::to_vec(&object).map_err(kube::Error::SerdeError)?;
+        let jobs = Request::new(PbsJob::url_path(&(), Some(&key.namespace)));
+        let mut request = jobs
+            .replace_subresource("status", &key.name, &PostParams::default(), body)
+            .map_err(kube::Error::BuildRequest)?;
+        request.headers_mut().insert(ACCEPT, HeaderValue::from_static(METADATA_ONLY));
+        object.metadata =
+            call(self.client.request::<PartialObjectMeta<PbsJob>>(request)).await?.metadata;
+        Ok(object)
     }
 
     async fn refetch(&self, key: &ObjectKey) -> WriteResult {

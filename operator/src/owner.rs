@@ -70,7 +70,7 @@ impl Inbox {
     pub async fn run(mut self, mut state: State, writer: Writer) -> String {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut batch = Vec::new();
+        let (mut batch, since) = (Vec::new(), std::time::Instant::now());
         loop {
             for effect in state.step() {
                 match effect {
@@ -83,7 +83,7 @@ impl Inbox {
                 _ = self.0.recv_many(&mut batch, CAPACITY) => false,
                 _ = ticks.tick() => true,
             };
-            state.now = now();
+            (state.now, state.instant) = (now(), since.elapsed());
             batch.drain(..).for_each(|message| message(&mut state));
             if is_tick {
                 state.tick();

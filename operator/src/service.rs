@@ -128,7 +128,7 @@ impl Service {
             }
             Err(error) => error,
         };
-        state.tell(move |state| state.abandon_submission(&name)).await;
+        state.tell(move |state| _ = state.abandon_submission(&name)).await;
         match error {
             kube::Error::Api(status) if matches!(status.code, 400 | 403 | 413 | 422) => {
                 Ok(Err(ErrorCode::InvalidRequest

@@ -46,7 +46,7 @@ impl ControlPlane {
             command
         };
         let mut etcd = service("etcd");
-        etcd.args(["--data-dir=etcd", "--heartbeat-interval=10", "--election-timeout=100"]);
+        etcd.args(["--data-dir=etcd", "--heartbeat-interval=50", "--election-timeout=250"]);
         etcd.args(["--listen-client-urls", ETCD_URL, "--advertise-client-urls", ETCD_URL]);
         etcd.args([
             "--listen-peer-urls",
@@ -81,6 +81,8 @@ impl ControlPlane {
             "--service-cluster-ip-range=10.96.0.0/24",
             "--endpoint-reconciler-type=none",
         ]);
+        // It shares its cores with the jobs, so it trades memory for time spent collecting garbage.
+        server.env("GOGC", "400");
         processes.start(layout, "kube-apiserver", server)?;
         processes.wait_for("the API server", || {
             TcpStream::connect(this.address)?;

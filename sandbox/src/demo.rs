@@ -16,8 +16,8 @@ const EXAMPLES: [(&str, &str); 4] = [
 pub fn demo() -> Result<u8> {
     let directory = tempfile::tempdir()?;
     EXAMPLES.iter().try_for_each(|(name, text)| fs::write(directory.path().join(name), text))?;
-    eprintln!(
-        "Starting a sandbox: etcd, kube-apiserver, the operator and two nodes of four cores."
+    println!(
+        "# Starting a sandbox: etcd, kube-apiserver, the operator and two nodes of four cores."
     );
     let mut tour = Command::new("sh");
     tour.args(["-ec", include_str!("demo.sh")]).current_dir(&directory);

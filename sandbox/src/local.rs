@@ -1,6 +1,6 @@
 //! Installs kube-pbs with its operator and agents as plain processes, doing the kubelets' part.
 
-use std::{fs, process::Command};
+use std::{fs, net::TcpStream, process::Command};
 
 use anyhow::{Result, ensure};
 use pbs_protocol::{AGENT_ACCOUNT, CA_CONFIG_MAP, OPERATOR_NAME};
@@ -83,10 +83,8 @@ pub fn install(
         NAMESPACE,
         r"--output=jsonpath={.data.ca\.crt}",
     ];
-    fs::write(
-        layout.private("ca.crt"),
-        processes.wait_for("the operator", || cluster.kubectl(&read_authority, ""))?,
-    )?;
+    processes.wait_for("the operator", || Ok(TcpStream::connect(address)?))?;
+    fs::write(layout.private("ca.crt"), cluster.kubectl(&read_authority, "")?)?;
 
     for (position, node) in nodes.iter().enumerate() {
         let token_file = layout.private(&format!("{node}.token"));

@@ -4,11 +4,11 @@ use std::{
     fmt::Display,
     fs,
     io::{self, ErrorKind},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
-use pbs_syntax::{IndexSet, Size};
+use pbs_syntax::{IndexSet, RunId, Size};
 use procfs::process::Process;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
@@ -47,11 +47,7 @@ impl CgroupV1 {
             let mount = mounts.iter().rfind(|mount| {
                 mount.fs_type == "cgroup" && mount.super_options.contains_key(controller)
             })?;
-            Some(
-                mount
-                    .mount_point
-                    .join(std::path::Path::new(&group.pathname).strip_prefix(&mount.root).ok()?),
-            )
+            Some(mount.mount_point.join(Path::new(&group.pathname).strip_prefix(&mount.root).ok()?))
         };
         Some(Self {
             cpuset: find("cpuset")?,
@@ -59,6 +55,15 @@ impl CgroupV1 {
             cpuacct: find("cpuacct")?,
             freezer: find("freezer")?,
         })
+    }
+
+    /// A run's cgroup in this pool. Making and removing cgroups is most of what a short job costs,
+    /// so those that carry nothing over are kept, for whichever run next has the same first slot.
+    pub fn cell(&self, run: RunId, first_slot: u32) -> Self {
+        Self {
+            memory: self.memory.join(run.to_string()),
+            ..self.child(&format!("slot-{first_slot}"))
+        }
     }
 
     pub fn is_writable(&self) -> bool {
@@ -105,11 +110,12 @@ impl CgroupV1 {
 
     /// Moves the calling thread in. Unlike `cgroup.procs`, this takes no system-wide lock.
     pub fn enter(&self) -> io::Result<()> {
+        write(self.cpuacct.join("cpuacct.usage"), 0)?;
         self.directories().into_iter().try_for_each(|directory| write(directory.join("tasks"), 0))
     }
 
     pub fn members(&self) -> Vec<Pid> {
-        let pids = fs::read_to_string(self.freezer.join("cgroup.procs")).unwrap_or_default();
+        let pids = fs::read_to_string(self.memory.join("cgroup.procs")).unwrap_or_default();
         pids.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
     }
 
@@ -139,10 +145,24 @@ impl CgroupV1 {
         )
     }
 
-    pub fn remove(&self) -> io::Result<()> {
-        self.directories().into_iter().try_for_each(|directory| match fs::remove_dir(directory) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => at(directory, result),
-        })
+    pub fn remove_cell(&self) -> io::Result<()> {
+        remove_tree(&self.memory)
     }
+
+    pub fn remove_pool(&self) -> io::Result<()> {
+        self.directories().into_iter().try_for_each(|directory| remove_tree(directory))
+    }
+}
+
+/// A cgroup goes with its files, but not with the cgroups below it.
+fn remove_tree(cgroup: &Path) -> io::Result<()> {
+    match fs::remove_dir(cgroup) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
+        result => return at(cgroup, result),
+    }
+    let mut children =
+        fs::read_dir(cgroup)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
+    children.try_for_each(|child| remove_tree(&child))?;
+    at(cgroup, fs::remove_dir(cgroup))
 }

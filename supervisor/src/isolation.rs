@@ -2,14 +2,14 @@
 
 use std::{io, time::Duration};
 
-use pbs_syntax::{IndexSet, RunId, Size};
+use pbs_syntax::{IndexSet, Size};
 use rustix::{
     process::{Pid, Signal, kill_process},
     thread::{CpuSet, sched_setaffinity},
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Task, cgroup_v1::CgroupV1, processes, sys};
+use crate::{Task, cgroup_v1::CgroupV1, processes, record::Header};
 
 /// The part of a node that all its jobs together are held to.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -35,15 +35,19 @@ impl Pool {
 
     pub fn remove(&self) -> io::Result<()> {
         match self {
-            Self::CgroupV1(cgroup) => cgroup.remove(),
+            Self::CgroupV1(cgroup) => cgroup.remove_pool(),
             Self::Affinity => Ok(()),
         }
     }
+}
 
-    pub(crate) fn cell(&self, run: RunId) -> Cell {
-        match self {
-            Self::CgroupV1(pool) => Cell::CgroupV1(pool.child(&run.to_string())),
-            Self::Affinity => Cell::Affinity,
+impl Header {
+    pub(crate) fn cell(&self) -> Cell {
+        match &self.pool {
+            Pool::CgroupV1(pool) => {
+                Cell::CgroupV1(pool.cell(self.run, self.slice.cores.first().unwrap_or(0)))
+            }
+            Pool::Affinity => Cell::Affinity,
         }
     }
 }
@@ -91,13 +95,13 @@ impl Cell {
         }
     }
 
-    /// CPU time so far, and resident bytes now.
-    pub fn measure(&self) -> (Duration, u64) {
+    /// CPU time so far, given that of the supervisor's `reaped` children, and resident bytes now.
+    pub fn measure(&self, reaped: Duration) -> (Duration, u64) {
         match self {
             Self::CgroupV1(cgroup) => (cgroup.cpu_time(), cgroup.memory()),
             Self::Affinity => {
                 let live = processes::descendants();
-                (sys::reaped_usage().0 + processes::cpu_time(&live), processes::memory(&live))
+                (reaped + processes::cpu_time(&live), processes::memory(&live))
             }
         }
     }
@@ -112,7 +116,7 @@ impl Cell {
 
     pub fn remove(&self) -> io::Result<()> {
         match self {
-            Self::CgroupV1(cgroup) => cgroup.remove(),
+            Self::CgroupV1(cgroup) => cgroup.remove_cell(),
             Self::Affinity => Ok(()),
         }
     }

@@ -163,13 +163,13 @@ fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
             Ok(command)
         }
         // As in Torque, a login shell reads the script's path from its input. That works for
-        // every shell, and leaves the script's `#!` line in force.
+        // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
         Exec::Script { shell, args, .. } => {
             let script = script_in(directory).display().to_string();
             let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str));
             let mut input =
                 File::from(rustix::fs::memfd_create("job", rustix::fs::MemfdFlags::CLOEXEC)?);
-            writeln!(input, "{}", words.map_err(io::Error::other)?)?;
+            writeln!(input, "exec {}", words.map_err(io::Error::other)?)?;
             io::Seek::rewind(&mut input)?;
             let mut command = Command::new(shell);
             command

@@ -50,11 +50,19 @@ impl Link {
         Ok(Self { listener, agent: Some(impatient(agent)?), state: RunState::Preparing })
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.agent.is_some()
+    }
+
+    pub fn into_agent(self) -> Option<UnixStream> {
+        self.agent.map(BufReader::into_inner)
+    }
+
     /// Returns whether an agent was there to be told.
     pub fn publish(&mut self, state: RunState) -> bool {
         self.state = state;
         self.agent.take_if(|agent| agent.get_mut().write_all(&line(&self.state)).is_err());
-        self.agent.is_some()
+        self.is_connected()
     }
 
     /// Waits for a command, for `other` to turn readable, or for the time to pass.

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{self, Read, Write},
+    io::{self, BufRead, BufReader, Write},
     os::unix::net::UnixStream,
     path::Path,
     thread,
@@ -46,7 +46,7 @@ pub fn close_abandoned(directory: &Path, incarnation: &str) -> io::Result<Option
 }
 
 fn kill_leftovers(directory: &Path, header: &Header) {
-    let cell = header.pool.cell(header.run);
+    let cell = header.cell();
     let kill_members = || {
         let members = match &cell {
             Cell::CgroupV1(cgroup) => cgroup.members(),
@@ -77,8 +77,12 @@ pub fn end_every_run(runs: &Path, message: &str) -> io::Result<()> {
     };
     let ending: Vec<_> = directories.map(|directory| (order(&directory), directory)).collect();
     for (supervisor, directory) in ending {
-        let _ = supervisor.and_then(|mut supervisor| supervisor.read_to_end(&mut Vec::new()));
+        let mut states = supervisor
+            .iter()
+            .flat_map(|supervisor| BufReader::new(supervisor).lines().map_while(Result::ok));
+        states.find(|state| matches!(serde_json::from_str(state), Ok(RunState::Ended(_))));
         close_abandoned(&directory, "")?;
+        fs::remove_dir_all(&directory)?;
     }
     Ok(())
 }

@@ -44,7 +44,7 @@ fn answer(mut connection: UnixStream, null: &File) -> io::Result<()> {
     let mut request = String::new();
     BufReader::new(&connection).read_line(&mut request)?;
     match serde_json::from_str(&request)? {
-        Request::Supervise(task) => supervise(&task, connection),
+        Request::Supervise(task) => supervise(task, connection),
         Request::Read { account, file, offset } => {
             connection.write_all(&line(&output::read(&account, &file, offset)))
         }

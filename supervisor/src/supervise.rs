@@ -5,16 +5,17 @@ use std::{
     io::{self, Read, Write},
     os::{
         fd::AsFd,
-        unix::{fs::PermissionsExt, net::UnixStream},
+        unix::{fs::PermissionsExt, net::UnixStream, process::ExitStatusExt},
     },
+    process::ExitStatus,
     time::{Duration, Instant, SystemTime},
 };
 
 use pbs_syntax::{Cause, Outcome, RunState, Size, Stop, Usage};
-use rustix::process::{self, Signal, WaitOptions, WaitStatus};
+use rustix::process::{self, Signal};
 
 use crate::{
-    Command, Program, Task, at,
+    Command, Exec, Program, Task, at,
     isolation::Cell,
     launch::{self, Launched},
     line,
@@ -30,22 +31,34 @@ const LONGEST_BETWEEN_REPORTS: Duration = Duration::from_secs(30);
 const STRAGGLERS: Duration = Duration::from_millis(250);
 /// A result that reaches the API server this soon is never synced here, which spares short jobs
 /// a disk flush each.
-const SYNC_AFTER: Duration = Duration::from_millis(200);
+const SYNC_AFTER: Duration = Duration::from_millis(500);
 const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) fn supervise(task: &Task, mut agent: UnixStream) -> io::Result<()> {
-    let cell = task.header.pool.cell(task.header.run);
+/// The supervisor's next task, and the agent that gave it.
+type Next = Option<(Box<Task>, UnixStream)>;
+
+/// Supervises one run after another, for as long as the agent has one at hand.
+pub(crate) fn supervise(task: Box<Task>, agent: UnixStream) -> io::Result<()> {
+    let mut next = Some((task, agent));
+    while let Some((task, agent)) = next {
+        next = supervise_one(&task, agent)?;
+    }
+    Ok(())
+}
+
+fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
+    let cell = task.header.cell();
     let mut supervisor = match Supervisor::prepare(task, &cell, agent.try_clone()?) {
         Ok(supervisor) => supervisor,
         Err(error) => {
             let _ = cell.remove();
-            return agent.write_all(&line(&RunState::Ended(not_started(&error))));
+            return agent.write_all(&line(&RunState::Ended(not_started(&error)))).map(|()| None);
         }
     };
     drop(agent);
     // An agent that died before this point may have a successor that never saw the directory.
     if !supervisor.link.publish(RunState::Prepared) {
-        return cell.remove().and(fs::remove_dir_all(&task.directory));
+        return cell.remove().and(fs::remove_dir_all(&task.directory)).map(|()| None);
     }
     let outcome = supervisor.run().unwrap_or_else(|error| not_started(&error));
     let _ = cell.remove();
@@ -63,8 +76,9 @@ struct Supervisor<'a> {
     link: Link,
     child_events: File,
     peak_memory: u64,
+    reaped_cpu_time: Duration,
     /// How the job's top process ended.
-    top_status: Option<WaitStatus>,
+    top_status: Option<ExitStatus>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -79,7 +93,16 @@ impl<'a> Supervisor<'a> {
         at(directory, record.append(&task.header))?;
         task.program.iter().try_for_each(|program| launch::stage(directory, program))?;
         cell.create(task)?;
-        Ok(Self { task, cell, record, link, child_events, peak_memory: 0, top_status: None })
+        Ok(Self {
+            task,
+            cell,
+            record,
+            link,
+            child_events,
+            peak_memory: 0,
+            reaped_cpu_time: Duration::ZERO,
+            top_status: None,
+        })
     }
 
     /// An error means that the job did not start.
@@ -103,12 +126,10 @@ impl<'a> Supervisor<'a> {
         if let Some(failure) = top.failure() {
             return Ok(failure);
         }
-        let (cpu_time, largest_process) = sys::reaped_usage();
         // A job that ended by itself failed only if the kernel killed part of it.
         let stop =
             stop.or_else(|| self.cell.is_out_of_memory(0, None).then(|| self.out_of_memory()));
-        self.peak_memory = self.peak_memory.max(largest_process);
-        let usage = self.usage(started, cpu_time);
+        let usage = self.usage(started, self.reaped_cpu_time);
         let outcome = match stop {
             None => Outcome::new(Cause::Exited, ""),
             Some(stop) => {
@@ -116,9 +137,8 @@ impl<'a> Supervisor<'a> {
                 Outcome::new(stop.cause, stop.message)
             }
         };
-        let own_status = self.top_status.and_then(|status| {
-            status.exit_status().or(status.terminating_signal().map(|signal| 256 + signal))
-        });
+        let own_status =
+            self.top_status.and_then(|status| torque_status(status, &program.exec, outcome.cause));
         Ok(Outcome { exit_status: outcome.exit_status.or(own_status), usage, ..outcome })
     }
 
@@ -142,7 +162,7 @@ impl<'a> Supervisor<'a> {
                 continue;
             }
             next_poll = elapsed + POLL_INTERVAL;
-            let (cpu_time, memory) = self.cell.measure();
+            let (cpu_time, memory) = self.cell.measure(self.reaped_cpu_time);
             self.peak_memory = self.peak_memory.max(memory);
             if self.cell.is_out_of_memory(self.peak_memory, self.task.header.slice.memory_limit()) {
                 return Some(self.out_of_memory());
@@ -216,11 +236,13 @@ impl<'a> Supervisor<'a> {
     /// for as long as it has any descendant, that means the whole job is gone.
     fn reap(&mut self, top: &Launched) -> bool {
         loop {
-            match process::wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if pid == top.pid => {
-                    self.top_status = self.top_status.or(Some(status))
+            match sys::reap() {
+                Ok(Some(child)) => {
+                    self.reaped_cpu_time += child.cpu_time;
+                    self.peak_memory = self.peak_memory.max(child.largest_process);
+                    self.top_status =
+                        self.top_status.or((child.pid == top.pid).then_some(child.status));
                 }
-                Ok(Some(_)) => {}
                 Ok(None) => return false,
                 Err(_) => return true,
             }
@@ -236,21 +258,36 @@ impl<'a> Supervisor<'a> {
         true
     }
 
-    /// Stays until the result is in the API server or safe on this disk.
-    fn hand_over(mut self, outcome: Outcome) -> io::Result<()> {
+    /// Stays until the result is in the API server or safe on this disk, and no agent has more to say.
+    fn hand_over(mut self, outcome: Outcome) -> io::Result<Next> {
         let now = SystemTime::UNIX_EPOCH.elapsed().map(|since| since.as_secs() as i64);
         let state = RunState::Ended(Outcome { ended_at: now.ok(), ..outcome });
-        let mut written = self.record.append(&state).is_ok();
+        let mut is_written = self.record.append(&state).is_ok();
         self.link.publish(state.clone());
-        let mut since = Instant::now();
-        while !self.record.is_forgotten() {
-            match SYNC_AFTER.checked_sub(since.elapsed()) {
-                Some(left) => drop(self.link.wait(None, Some(left))),
-                None if written => return self.record.sync(&self.task.directory),
-                None => (written, since) = (self.record.append(&state).is_ok(), Instant::now()),
+        let mut sync_at = Some(Instant::now() + SYNC_AFTER);
+        while self.link.is_connected() || sync_at.is_some() && !self.record.is_forgotten() {
+            let timeout = sync_at.map(|at| at.saturating_duration_since(Instant::now()));
+            if let Some(Command::Next(task)) = self.link.wait(None, timeout) {
+                return Ok(self.link.into_agent().map(|agent| (task, agent)));
+            }
+            if sync_at.is_some_and(|at| at <= Instant::now()) {
+                is_written = is_written || self.record.append(&state).is_ok();
+                let is_safe = self.record.is_forgotten()
+                    || is_written && self.record.sync(&self.task.directory).is_ok();
+                sync_at = (!is_safe).then(|| Instant::now() + SYNC_AFTER);
             }
         }
-        Ok(())
+        Ok(None)
+    }
+}
+
+/// Torque reports how the login shell ended, as the parent of the script.
+fn torque_status(status: ExitStatus, exec: &Exec, cause: Cause) -> Option<i32> {
+    match (status.signal(), exec, cause) {
+        (_, Exec::Script { .. }, Cause::Cancelled) => Some(256 + libc::SIGTERM),
+        (Some(signal), Exec::Script { .. }, _) => Some(128 + signal),
+        (Some(signal), Exec::Command(_), _) => Some(256 + signal),
+        (None, ..) => status.code(),
     }
 }
 

@@ -4,9 +4,13 @@ use std::{
     ffi::{c_char, c_int},
     fs::File,
     io, mem,
-    os::{fd::FromRawFd, unix::process::CommandExt},
-    process::Command,
+    os::{
+        fd::FromRawFd,
+        unix::process::{CommandExt, ExitStatusExt},
+    },
+    process::{Command, ExitStatus},
     ptr,
+    time::Duration,
 };
 
 use rustix::process::{Pid, Signal};
@@ -78,18 +82,29 @@ pub(crate) fn forget_inheritance() {
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }
 
-/// CPU time and highest resident bytes of all the children that have been reaped.
-pub(crate) fn reaped_usage() -> (std::time::Duration, u64) {
-    // SAFETY: `rusage` is plain data, which the call fills in.
-    let usage = unsafe {
+/// A child that has ended, with what it and the children that it waited for consumed.
+pub(crate) struct Reaped {
+    pub pid: Pid,
+    pub status: ExitStatus,
+    pub cpu_time: Duration,
+    pub largest_process: u64,
+}
+
+/// Collects one ended child without waiting. Fails if there are no children at all.
+pub(crate) fn reap() -> io::Result<Option<Reaped>> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain data, and the call only fills in it and the status.
+    let (pid, usage) = unsafe {
         let mut usage: libc::rusage = mem::zeroed();
-        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
-        usage
+        (check(libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage))?, usage)
     };
-    let time = |time: libc::timeval| {
-        std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)
-    };
-    (time(usage.ru_utime) + time(usage.ru_stime), usage.ru_maxrss as u64 * 1024)
+    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    Ok(Pid::from_raw(pid).map(|pid| Reaped {
+        pid,
+        status: ExitStatus::from_raw(status),
+        cpu_time: time(usage.ru_utime) + time(usage.ru_stime),
+        largest_process: usage.ru_maxrss as u64 * 1024,
+    }))
 }
 
 /// Has the kernel kill the command's process when the thread that spawns it ends.

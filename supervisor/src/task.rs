@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::record::Header;
 
 /// The first line on a connection to the spawner.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Request {
     /// Answered by a `RunState` line for each change, while [`Command`] lines go the other way.
     Supervise(Box<Task>),
@@ -20,17 +20,19 @@ pub enum Request {
 pub enum Command {
     Start,
     Stop(Stop),
+    /// The run is forgotten, and the supervisor takes on another.
+    Next(Box<Task>),
 }
 
 #[serde_with::serde_as]
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum ReadReply {
     Bytes(#[serde_as(as = "serde_with::base64::Base64")] Vec<u8>),
     Missing,
     Failed(String),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Task {
     /// A new directory for the run's record, control socket, script and node file.
     pub directory: PathBuf,
@@ -51,7 +53,7 @@ pub struct Account {
     pub shell: PathBuf,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Program {
     pub account: Account,
     pub exec: Exec,
@@ -67,7 +69,7 @@ pub struct Program {
     pub kill_delay: u32,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Exec {
     Script { shell: PathBuf, text: String, args: Vec<String> },
     Command(Vec<String>),

@@ -4,7 +4,7 @@ use pbs_crds::JobCounts;
 use pbs_protocol::QueueView;
 use pbs_syntax::JobId;
 
-use super::{full::Attributes, tables::MISSING};
+use super::full::Attributes;
 
 fn total(jobs: &JobCounts) -> u64 {
     jobs.unfinished() + jobs.completed
@@ -23,7 +23,7 @@ pub fn limits(queues: &[QueueView]) -> String {
             spec.resources_max.shown(resource).unwrap_or_else(|| missing.to_owned())
         };
         let (memory, cput, walltime) =
-            (most("mem", MISSING), most("cput", "   --   "), most("walltime", "   --   "));
+            (most("mem", "  --  "), most("cput", "   --   "), most("walltime", "   --   "));
         let (nodes, running, waiting) =
             (most("nodect", "  -- "), jobs.running, jobs.queued + jobs.held);
         let limit = spec.max_running.map_or("--".to_owned(), |limit| limit.to_string());

@@ -5,7 +5,7 @@ use pbs_syntax::JobId;
 
 use super::{name, queue, state};
 
-pub const MISSING: &str = " -- ";
+const MISSING: &str = " -- ";
 const LINE_WIDTH: usize = 77;
 
 /// Scripts split rows at blanks, so a value must stay one word.

@@ -126,11 +126,8 @@ impl State {
             &format!("queue {name}"),
         )?;
 
-        let creating = self
-            .creating
-            .values()
-            .filter(|(queue, _)| *queue == name)
-            .map(|(_, elements)| elements);
+        let creating =
+            self.creating.values().filter(|job| job.queue == name).map(|job| job.elements);
         let present =
             self.counts.get(&name).map_or(0, |counts| counts.unfinished()) + creating.sum::<u64>();
         match queue.max_queuable.map(u64::from) {

@@ -5,13 +5,14 @@
 
 mod access;
 mod admission;
-mod commands;
+mod cancellation;
 mod dependencies;
 mod job;
 mod nodes;
 mod retention;
 mod runs;
 mod status;
+mod submission;
 mod summaries;
 mod sync;
 #[cfg(test)]
@@ -72,6 +73,8 @@ type Rank = (Reverse<i32>, Reverse<i32>, JobNumber);
 #[derive(Default)]
 pub struct State {
     pub now: Timestamp,
+    /// A finer clock, from any start, that never goes back.
+    pub instant: std::time::Duration,
     started_at: Timestamp,
     term: u64,
     /// The operator's own namespace, where `qsub` jobs live.
@@ -95,8 +98,8 @@ pub struct State {
     outside: BTreeSet<Uuid>,
     counts: HashMap<String, JobCounts>,
     dependents: dependencies::Dependents,
-    /// Queue and size of the `qsub` jobs being created, by object name.
-    creating: HashMap<String, (String, u64)>,
+    /// The `qsub` jobs being created, by object name.
+    creating: HashMap<String, submission::Creation>,
     retention: retention::Retention,
 
     touched: BTreeSet<(JobNumber, Uuid)>,

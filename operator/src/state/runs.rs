@@ -150,8 +150,15 @@ impl State {
         }
     }
 
+    pub(super) fn placement(&self, slice: Slice) -> Placement {
+        let incarnation =
+            self.nodes.get(&slice.node).map(|node| node.incarnation.clone()).unwrap_or_default();
+        Placement { slice, incarnation }
+    }
+
     /// Notes a start that the scheduler has booked. Nothing is sent before it is stored.
     fn book(&mut self, uid: Uuid, slices: Vec<Slice>) {
+        let nodes: Vec<_> = slices.iter().map(|slice| self.placement(slice.clone())).collect();
         let Some(job) = self.jobs.get_mut(&uid) else { return };
         let Some(index) = job.elements.queued.first() else { return };
         job.elements.queued.remove(index);
@@ -159,12 +166,9 @@ impl State {
         job.started_at.get_or_insert(self.now);
         job.exec_host = (!job.is_array()).then(|| exec_host(&slices));
         let id = RunId { job: uid, attempt: job.attempts };
-        let place = |slice: Slice| {
-            let node = self.nodes.entry(slice.node.clone()).or_default();
-            node.holds.insert(id, slice.clone());
-            Placement { slice, incarnation: node.incarnation.clone() }
-        };
-        let nodes = slices.into_iter().map(place).collect();
+        for Placement { slice, .. } in &nodes {
+            self.nodes.entry(slice.node.clone()).or_default().holds.insert(id, slice.clone());
+        }
         let index = job.is_array().then_some(index);
         let status =
             RunStatus { attempt: id.attempt, index, started_at: self.now, nodes, cancelled: None };

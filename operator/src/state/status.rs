@@ -188,7 +188,10 @@ impl State {
                 let (phase, remark) = self.standing(job, &mut reasons);
                 let comment = remark.map(|remark| bounded(&remark.comment));
                 stale.extend(
-                    (stored.phase != Some(phase) || stored.comment != comment).then_some(*uid),
+                    (stored.id.is_none()
+                        || stored.phase != Some(phase)
+                        || stored.comment != comment)
+                        .then_some(*uid),
                 );
             }
             if seen == REVIEWED || stale.len() == LAZY_WRITES {

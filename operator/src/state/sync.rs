@@ -3,6 +3,8 @@
 //! Memory is always at or ahead of what is stored, and each job has at most one write under way.
 //! A write of unknown outcome is therefore settled by reading the object and writing again.
 
+use std::time::Duration;
+
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use pbs_crds::{PbsJob, PbsJobStatus, Phase, Reason, Submission};
 use pbs_protocol::Order;
@@ -10,9 +12,14 @@ use pbs_syntax::{NodeName, RunId};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use super::{Effect, State, admission::VOUCH_ANNOTATION, job::Job, nodes, status::Reasons};
+use super::{
+    Effect, State, admission::VOUCH_ANNOTATION, job::Job, nodes, status::Reasons,
+    submission::stored_status,
+};
 
 const MOST_WRITES_IN_FLIGHT: usize = 16;
+/// An array of short elements is written this often, or when half its runs have turned over.
+const BATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ObjectKey {
@@ -41,7 +48,7 @@ impl ObjectKey {
 
 #[derive(Debug)]
 pub enum WriteResult {
-    /// The object after the write.
+    /// The metadata and the status after the write.
     Stored(Box<PbsJob>),
     /// The object as read after a write that failed or may have.
     Found(Box<PbsJob>),
@@ -54,6 +61,7 @@ pub struct Stored {
     pub status: PbsJobStatus,
     version: u64,
     is_queued: bool,
+    next_batch_at: Duration,
     in_flight: Option<InFlight>,
     /// Runs that are over, whose nodes must keep the result until it is stored.
     pub concluded: Vec<(u32, Vec<NodeName>)>,
@@ -75,11 +83,7 @@ fn version_of(object: &PbsJob) -> u64 {
 
 impl Stored {
     pub fn of(object: &PbsJob) -> Self {
-        Self {
-            status: object.status.clone().unwrap_or_default(),
-            version: version_of(object),
-            ..Self::default()
-        }
+        Self { status: stored_status(object), version: version_of(object), ..Self::default() }
     }
 
     /// From here on the API server refuses any change to the spec but `cancel`.
@@ -88,10 +92,24 @@ impl Stored {
     }
 }
 
+impl Job {
+    /// Whether a write now would be mostly a copy of the one just made.
+    fn is_filling_a_batch(&self, now: Duration) -> bool {
+        let unchanged = self.runs.values().filter(|run| run.peers.is_some()).count();
+        now < self.stored.next_batch_at
+            && self.stored.waiters.is_empty()
+            && 2 * unchanged > self.stored.status.runs.len().max(2)
+    }
+}
+
 impl State {
     /// Takes in an object from the watch or from any call. Older copies are passed over.
-    pub fn observe(&mut self, object: PbsJob) {
+    pub fn observe(&mut self, mut object: PbsJob) {
         let Some(key) = ObjectKey::of(&object.metadata) else { return };
+        if key.namespace != self.namespace {
+            // Only someone who got past the policy can have put it there.
+            object.annotations_mut().remove(Submission::ANNOTATION);
+        }
         let Some(job) = self.jobs.get_mut(&key.uid) else { return self.add_job(key, object) };
         match &mut job.stored.in_flight {
             _ if version_of(&object) <= job.stored.version => {}
@@ -106,7 +124,10 @@ impl State {
 
     /// Takes in a complete list. A job that is missing may only be newer than the list, so it is looked up.
     pub fn observe_all(&mut self, mut objects: Vec<PbsJob>) {
-        let known = objects.iter().filter_map(Self::number_of).map(|number| number.0 + 1);
+        let known = objects
+            .iter()
+            .filter_map(|object| object.status.as_ref()?.id)
+            .map(|id| id.number.0 + 1);
         self.numbers.next = known.fold(self.numbers.next, u64::max);
         let listed: std::collections::HashSet<_> = objects
             .iter()
@@ -135,7 +156,12 @@ impl State {
         let number = Self::number_of(&object).filter(|number| !self.by_number.contains_key(number));
         let number = number.unwrap_or_else(|| self.take_number());
         let is_cancelled = object.spec.cancel;
+        let (uid, is_still_booked) = (
+            key.uid,
+            key.namespace == self.namespace && self.abandon_submission(&key.name) == Some(number),
+        );
         self.insert_job(Job::from_object(key, object, number, self.now), is_cancelled);
+        self.settle_early_start(uid, is_still_booked);
     }
 
     fn insert_job(&mut self, job: Job, is_cancelled: bool) {
@@ -146,7 +172,6 @@ impl State {
         }
         self.by_number.insert(job.number, uid);
         self.by_name.insert((job.key.namespace.clone(), job.key.name.clone()), uid);
-        self.creating.remove(&job.key.name);
         self.retention.add(&job);
         self.jobs.insert(uid, job);
         self.spec_changed(uid, is_cancelled);
@@ -205,7 +230,7 @@ impl State {
     fn absorb(&mut self, key: ObjectKey, object: PbsJob) {
         let uid = key.uid;
         let Some(job) = self.jobs.get_mut(&uid) else { return };
-        let status = object.status.clone().unwrap_or_default();
+        let status = stored_status(&object);
         if status != job.stored.status && status.term != self.term {
             return self.effects.push(Effect::Resign(format!(
                 "the operator of term {} has written job {}",
@@ -287,7 +312,10 @@ impl State {
             let Some(job) = self.jobs.get(&uid) else { continue };
             let is_unreserved =
                 job.stored.status.id.is_none() && job.number.0 >= self.numbers.reserved_until;
-            if job.stored.in_flight.is_some() || is_unreserved {
+            if job.stored.in_flight.is_some()
+                || is_unreserved
+                || job.is_filling_a_batch(self.instant)
+            {
                 postponed.push(uid);
                 continue;
             }
@@ -300,6 +328,7 @@ impl State {
                 continue;
             }
             job.stored.in_flight = Some(InFlight { waiters, deferred: None });
+            job.stored.next_batch_at = self.instant + BATCH_INTERVAL;
             self.writes_in_flight += 1;
             // A status write takes nothing from the spec, so the script need not travel.
             let mut object = job.key.shell();

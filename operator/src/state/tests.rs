@@ -1,1 +1,263 @@
+//! The orderings that a real cluster produces too rarely to test there.
 
+use jiff::SignedDuration;
+use pbs_crds::{IsolationKind, NodeFacts, Phase, Submission};
+use pbs_protocol::{Hello, KnownRun, Order};
+use pbs_syntax::{Cause, Domain, Outcome, RunId, RunState, Size};
+use serde_json::{Value, from_value, json};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use super::*;
+
+/// An operator of the given term, with a queue and no nodes yet.
+fn operator(term: u64) -> State {
+    let mut state = State::new("kube-pbs".into(), term, term * NUMBER_BLOCK, Timestamp::UNIX_EPOCH);
+    state.set_guard(Some(Guard { since: Timestamp::UNIX_EPOCH, token: String::new() }));
+    state.set_queue("q".into(), Some(from_value(json!({"metadata": {}, "spec": {}})).unwrap()));
+    state
+}
+
+struct Agent {
+    name: NodeName,
+    connection: Connection,
+    orders: UnboundedReceiver<Order>,
+}
+
+impl Agent {
+    /// A node of one core.
+    fn connect(state: &mut State, name: &str, incarnation: &str, runs: Vec<KnownRun>) -> Self {
+        let domains = vec![Domain { cores: [0].into_iter().collect(), memory: Size(1 << 30) }];
+        let facts = NodeFacts {
+            domains,
+            cpus: Default::default(),
+            isolation: IsolationKind::Affinity,
+            uname: String::new(),
+            message: None,
+        };
+        let (connection, orders) = unbounded_channel();
+        let hello = Hello { incarnation: incarnation.into(), facts, runs, outputs: Vec::new() };
+        state.node_connected(&name.into(), connection.clone(), hello);
+        Self { name: name.into(), connection, orders }
+    }
+
+    /// The orders since the last call, as `<kind> <attempt>`.
+    fn orders(&mut self) -> Vec<String> {
+        let describe = |order| match order {
+            Order::Prepare(launch) => format!("prepare {}", launch.run.attempt),
+            Order::Start(run) => format!("start {}", run.attempt),
+            Order::Stop(run, _) => format!("stop {}", run.attempt),
+            Order::Forget(run) => format!("forget {}", run.attempt),
+            other => format!("{other:?}"),
+        };
+        std::iter::from_fn(|| self.orders.try_recv().ok()).map(describe).collect()
+    }
+
+    fn report(&self, state: &mut State, attempt: u32, run: RunState) {
+        state.node_reported(
+            &self.name,
+            &self.connection,
+            RunId { job: Uuid::from_u128(1), attempt },
+            run,
+        );
+    }
+}
+
+fn object(number: u128, mut spec: Value) -> PbsJob {
+    spec["queue"] = json!("q");
+    spec["script"] = spec.get("script").cloned().unwrap_or(json!("true"));
+    let uid = Uuid::from_u128(number);
+    let metadata = json!({"name": uid, "namespace": "default", "uid": uid, "resourceVersion": "1", "generation": 1});
+    from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
+}
+
+fn bump(object: &mut PbsJob) {
+    let version: u64 = object.resource_version().unwrap().parse().unwrap();
+    object.metadata.resource_version = Some((version + 1).to_string());
+}
+
+/// Lets the one pending status write reach `object`, without telling the operator.
+fn store(state: &mut State, object: &mut PbsJob) {
+    let writes = state.step().into_iter().filter_map(|effect| match effect {
+        Effect::WriteStatus(_, written) => Some(written),
+        _ => None,
+    });
+    let [written] = &writes.collect::<Vec<_>>()[..] else { panic!("expected one write") };
+    assert_eq!(written.resource_version(), object.resource_version());
+    object.status = written.status.clone();
+    bump(object);
+}
+
+fn commit(state: &mut State, object: &mut PbsJob) -> Phase {
+    store(state, object);
+    state.written(Uuid::from_u128(1), WriteResult::Stored(Box::new(object.clone())));
+    object.status.as_ref().unwrap().phase.unwrap()
+}
+
+fn exited() -> RunState {
+    RunState::Ended(Outcome { exit_status: Some(0), ..Outcome::new(Cause::Exited, "") })
+}
+
+const NONE: [&str; 0] = [];
+
+#[test]
+fn nothing_is_sent_before_it_is_stored_and_no_result_is_dropped_before_it_is() {
+    let (mut state, mut job) = (operator(1), object(1, json!({})));
+    let mut agent = Agent::connect(&mut state, "n1", "a", vec![]);
+    state.observe(job.clone());
+    store(&mut state, &mut job);
+    // The watch is faster than the write's answer, which is then lost.
+    state.observe(job.clone());
+    assert_eq!(agent.orders(), NONE);
+    state.written(Uuid::from_u128(1), WriteResult::Found(Box::new(job.clone())));
+    assert_eq!(agent.orders(), ["prepare 1"]);
+
+    agent.report(&mut state, 1, exited());
+    agent.report(&mut state, 1, exited());
+    assert_eq!(agent.orders(), NONE);
+    assert_eq!(commit(&mut state, &mut job), Phase::Succeeded);
+    assert_eq!(agent.orders(), ["forget 1"]);
+}
+
+#[test]
+fn an_edit_that_beats_the_start_takes_the_booking_back() {
+    let (mut state, mut job) = (operator(1), object(1, json!({})));
+    let mut agent = Agent::connect(&mut state, "n1", "a", vec![]);
+    state.observe(job.clone());
+    store(&mut state, &mut job.clone());
+    job.spec.options.resources = "ncpus=2".into();
+    job.metadata.generation = Some(2);
+    bump(&mut job);
+    state.written(Uuid::from_u128(1), WriteResult::Found(Box::new(job.clone())));
+
+    assert_eq!(commit(&mut state, &mut job), Phase::Queued);
+    assert_eq!(agent.orders(), NONE);
+    assert_eq!(state.cluster.nodes[&agent.name].free_cores(), 1);
+}
+
+/// A job whose start an earlier operator stored, on nodes of incarnation `a`.
+fn started(nodes: &[&str]) -> PbsJob {
+    let (mut state, mut job) =
+        (operator(1), object(1, json!({"resources": {"nodes": nodes.len()}})));
+    let _agents: Vec<_> =
+        nodes.iter().map(|name| Agent::connect(&mut state, name, "a", vec![])).collect();
+    state.observe(job.clone());
+    assert_eq!(commit(&mut state, &mut job), Phase::Running);
+    job
+}
+
+#[test]
+fn only_an_unbroken_node_that_knows_nothing_proves_that_a_run_never_started() {
+    for (incarnation, phase, orders) in [
+        ("a", Phase::Running, &["prepare 2", "forget 1"][..]),
+        ("rebooted", Phase::Failed, &["forget 1"]),
+    ] {
+        let (mut state, mut job) = (operator(2), started(&["n1"]));
+        state.observe_all(vec![job.clone()]);
+        let mut spare = Agent::connect(&mut state, "n2", "a", vec![]);
+        assert!(
+            state.step().is_empty() && spare.orders().is_empty(),
+            "silence was taken for proof"
+        );
+
+        let mut agent = Agent::connect(&mut state, "n1", incarnation, vec![]);
+        assert_eq!(commit(&mut state, &mut job), phase);
+        assert_eq!(agent.orders(), orders);
+    }
+}
+
+#[test]
+fn the_script_starts_only_when_every_node_has_prepared() {
+    for (answer, order) in [
+        (RunState::Prepared, "start 1"),
+        (RunState::Ended(Outcome::new(Cause::LaunchFailed, "no user")), "stop 1"),
+    ] {
+        let mut state = operator(2);
+        state.observe_all(vec![started(&["n1", "n2"])]);
+        let known = |state| {
+            vec![KnownRun { id: RunId { job: Uuid::from_u128(1), attempt: 1 }, slice: None, state }]
+        };
+        let mut first = Agent::connect(&mut state, "n1", "a", known(RunState::Prepared));
+        let second = Agent::connect(&mut state, "n2", "a", known(RunState::Preparing));
+        assert_eq!(first.orders(), NONE);
+        second.report(&mut state, 1, answer);
+        assert_eq!(first.orders(), [order]);
+    }
+}
+
+#[test]
+fn a_status_from_another_operator_ends_this_ones_term() {
+    let mut state = operator(2);
+    state.observe(object(1, json!({})));
+    state.observe(started(&["n1"]));
+    assert!(state.step().iter().any(|effect| matches!(effect, Effect::Resign(_))));
+}
+
+#[test]
+fn only_old_qsub_jobs_that_nothing_awaits_are_pruned() {
+    let finished = |number: u128, by_qsub: bool| {
+        let mut job = object(number, json!({"user": "ann"}));
+        let status = json!({"observedGeneration": 1, "id": number.to_string(), "phase": "Succeeded", "reason": "Completed", "finishedAt": Timestamp::UNIX_EPOCH});
+        job.status = from_value(status).unwrap();
+        job.metadata.namespace = Some("kube-pbs".into());
+        let submission = json!({"number": number, "host": "n1", "args": ""}).to_string();
+        job.annotations_mut()
+            .extend(by_qsub.then(|| (Submission::ANNOTATION.to_owned(), submission)));
+        job
+    };
+    let mut state = operator(1);
+    state.observe_all(vec![
+        finished(1, true),
+        finished(2, true),
+        finished(3, false),
+        object(4, json!({"depend": "afterok:2:absent"})),
+    ]);
+    state.step();
+    let mut pruned_after = |hours| {
+        state.now = Timestamp::UNIX_EPOCH + SignedDuration::from_hours(hours);
+        state.tick();
+        let deleted = state.step().into_iter().filter_map(|effect| match effect {
+            Effect::DeleteJob(key) => Some(key.uid.as_u128()),
+            _ => None,
+        });
+        deleted.collect::<Vec<_>>()
+    };
+    assert!(pruned_after(7 * 24 - 1).is_empty());
+    assert_eq!(pruned_after(7 * 24), [1]);
+}
+
+#[test]
+fn a_start_stored_with_the_creation_is_sent_only_if_it_is_still_booked() {
+    for is_given_up in [false, true] {
+        let mut state = operator(1);
+        state.settings.submit_hosts = vec!["n1".into()];
+        let mut agent = Agent::connect(&mut state, "n1", "a", vec![]);
+        let caller = Caller { node: "n1".into(), uid: 1000, user: "ann".into() };
+        let options = object(1, json!({})).spec.options;
+        let submit = pbs_protocol::Submit {
+            token: Uuid::nil(),
+            options,
+            args: String::new(),
+            warnings: Vec::new(),
+        };
+        let mut job = state.prepare_submission(&caller, submit).unwrap().unwrap();
+        assert_eq!(state.cluster.nodes[&agent.name].free_cores(), 0);
+        if is_given_up {
+            state.abandon_submission(&job.name_any());
+        }
+        job.metadata.uid = Some(Uuid::from_u128(1).to_string());
+        (job.metadata.generation, job.metadata.resource_version) = (Some(1), Some("1".into()));
+        state.observe(job.clone());
+
+        if is_given_up {
+            assert_eq!(agent.orders(), NONE);
+            assert_eq!(commit(&mut state, &mut job), Phase::Running);
+            assert_eq!(agent.orders(), ["prepare 2", "forget 1"]);
+        } else {
+            assert!(state.step().is_empty());
+            assert_eq!(agent.orders(), ["prepare 1"]);
+            let mut successor = operator(2);
+            successor.observe_all(vec![job]);
+            assert_eq!(successor.nodes[&agent.name].holds.len(), 1);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Getting a supervisor: one that has just finished a run, or a new one from the spawner.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::{fd::OwnedFd, unix::process::CommandExt},
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use pbs_supervisor::{Command, Request, Task, line, socket_in};
+use tokio::{io::AsyncWriteExt, net::UnixStream, process::Child, sync::Mutex};
+
+/// How long a supervisor is kept for another run.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub struct Spawner {
+    directory: PathBuf,
+    idle: Mutex<BTreeMap<Instant, UnixStream>>,
+}
+
+/// Connects to the control socket in `directory`.
+pub async fn connect(directory: &Path) -> io::Result<UnixStream> {
+    let (_handle, socket) = socket_in(directory)?;
+    UnixStream::connect(socket).await
+}
+
+impl Spawner {
+    pub fn new(directory: PathBuf) -> Self {
+        Self { directory, idle: Mutex::default() }
+    }
+
+    pub fn start(&self) -> io::Result<Child> {
+        let (_handle, socket) = socket_in(&self.directory)?;
+        // Whoever can connect can run anything as anyone.
+        let listener = crate::socket::bind_with_mode(&socket, 0o600)?;
+        let mut command = std::process::Command::new("/proc/self/exe");
+        command.arg0("kube-pbs").arg("supervisor").env_clear().stdin(OwnedFd::from(listener));
+        pbs_supervisor::die_with_parent(&mut command);
+        tokio::process::Command::from(command).spawn()
+    }
+
+    pub async fn ask(&self, request: &Request) -> io::Result<UnixStream> {
+        let mut connection = connect(&self.directory).await?;
+        connection.write_all(&line(request)).await?;
+        Ok(connection)
+    }
+
+    pub async fn supervise(&self, task: Box<Task>) -> io::Result<UnixStream> {
+        let idle = self.idle.lock().await.pop_last();
+        if let Some((_, mut supervisor)) = idle
+            && supervisor.write_all(&line(&Command::Next(task.clone()))).await.is_ok()
+        {
+            return Ok(supervisor);
+        }
+        self.ask(&Request::Supervise(task)).await
+    }
+
+    /// Keeps a supervisor for a moment. It exits when its connection is dropped.
+    pub async fn offer(&self, supervisor: UnixStream) {
+        let since = Instant::now();
+        self.idle.lock().await.insert(since, supervisor);
+        tokio::time::sleep(LINGER).await;
+        self.idle.lock().await.remove(&since);
+    }
+}

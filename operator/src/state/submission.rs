@@ -1,0 +1,203 @@
+//! `qsub`: checking a job, and creating it with its number and, if it can start at once, its start.
+
+use kube::ResourceExt;
+use pbs_crds::{
+    EarlyStart, PbsJob, PbsJobSpec, PbsJobStatus, Phase, Placement, RunStatus, Submission,
+};
+use pbs_protocol::Submit;
+use pbs_scheduler::Candidate;
+use pbs_syntax::{
+    Cause, ErrorCode, JobId, JobNumber, Outcome, Refusal, RunId, RunState, Terms, exec_host,
+};
+use uuid::Uuid;
+
+use super::{
+    Caller, Effect, State,
+    admission::{self, NO_POLICY},
+    job::Job,
+};
+
+const LONGEST_ARGS: usize = 4096;
+const MOST_WARNINGS: usize = 20;
+
+pub struct Creation {
+    pub queue: String,
+    pub elements: u64,
+    number: JobNumber,
+    /// Booked in the scheduler, though no job holds it yet.
+    booked: Vec<Placement>,
+}
+
+/// The object's status, or what its early start amounts to if none has been written.
+pub fn stored_status(object: &PbsJob) -> PbsJobStatus {
+    let status = object.status.clone().unwrap_or_default();
+    let start = status.id.is_none().then(|| Submission::of(object)?.start).flatten();
+    let Some(EarlyStart { term, run }) = start else { return status };
+    PbsJobStatus {
+        observed_generation: 1,
+        phase: Some(Phase::Running),
+        queue: object.spec.options.queue.clone(),
+        eligible_at: Some(run.started_at),
+        started_at: Some(run.started_at),
+        attempts: run.attempt,
+        exec_host: Some(exec_host(run.nodes.iter().map(|placement| &placement.slice))),
+        runs: vec![run],
+        term,
+        ..status
+    }
+}
+
+impl State {
+    /// The object to create for a `qsub`; `None` while no job number is at hand.
+    /// Follow it with [`State::observe`] or [`State::abandon_submission`].
+    pub fn prepare_submission(
+        &mut self,
+        caller: &Caller,
+        submit: Submit,
+    ) -> Result<Option<PbsJob>, Refusal> {
+        self.authorise(caller)?;
+        let Caller { node, uid, user } = caller;
+        let name = format!("qsub-{}", submit.token.simple());
+        let mut object =
+            PbsJob::new(&name, PbsJobSpec { user: Some(user.clone()), ..PbsJobSpec::default() });
+        object.metadata.namespace = Some(self.namespace.clone());
+        if self.by_name.contains_key(&(self.namespace.clone(), name.clone())) {
+            // A repeated call. The creation will fail, and lead to the job that is there.
+            object.spec.options = submit.options;
+            return Ok(Some(object));
+        }
+        if self.guard.is_none() {
+            return Err(ErrorCode::Unavailable.because(NO_POLICY));
+        }
+        if pbs_syntax::is_system_uid(*uid) && !self.settings.system_users.contains(user) {
+            return Err(ErrorCode::BadUser.because(format!(
+                "{user} is a system account; submit as an ordinary user, or list it in the PbsServer's systemUsers"
+            )));
+        }
+
+        let mut options = submit.options.with_directives(&mut Vec::new())?;
+        options.env.insert("PBS_O_HOST".to_owned(), node.as_str().into());
+        let terms = options.validate(&mut Vec::new())?;
+        if let Some(missing) = terms
+            .dependencies
+            .iter()
+            .find(|dependency| self.find_parent(&self.namespace, &dependency.parent).is_none())
+        {
+            return Err(ErrorCode::BadDependency.because(format!(
+                "there is no job {}; name one that qstat knows",
+                missing.parent
+            )));
+        }
+        self.check_budget(user, options.size())?;
+        let elements = terms.array.as_ref().map_or(1, |array| array.indices.len());
+        self.abandon_submission(&name);
+        let (queue, defaults) = self.entry_for(&options, elements)?;
+        let terms = admission::apply_defaults(&mut options, &queue, &defaults)?;
+        if self.numbers.next >= self.numbers.reserved_until {
+            return Ok(None);
+        }
+
+        let shorten = |text: &str| text[..text.floor_char_boundary(LONGEST_ARGS)].to_owned();
+        let (number, booked) = (self.take_number(), self.book_early(&queue, &terms));
+        let run = RunStatus {
+            attempt: 1,
+            index: None,
+            started_at: self.now,
+            nodes: booked.clone(),
+            cancelled: None,
+        };
+        let submission = Submission {
+            number,
+            start: (!booked.is_empty()).then_some(EarlyStart { term: self.term, run }),
+            host: node.clone(),
+            uid: Some(*uid),
+            args: shorten(&submit.args),
+            warnings: submit
+                .warnings
+                .iter()
+                .take(MOST_WARNINGS)
+                .map(|warning| shorten(warning))
+                .collect(),
+        };
+        object
+            .annotations_mut()
+            .insert(Submission::ANNOTATION.to_owned(), serde_json::json!(submission).to_string());
+        object.spec.options = options;
+        self.creating.insert(name, Creation { queue, elements, number, booked });
+        Ok(Some(object))
+    }
+
+    /// Takes in the object that a `qsub` made, and returns its id.
+    pub fn complete_submission(
+        &mut self,
+        caller: &Caller,
+        object: PbsJob,
+    ) -> Result<JobId, Refusal> {
+        let name = (self.namespace.clone(), object.name_any());
+        self.observe(object);
+        self.abandon_submission(&name.1);
+        let job = self
+            .by_name
+            .get(&name)
+            .and_then(|uid| self.jobs.get(uid))
+            .filter(|job| job.user.as_ref() == Some(&caller.user));
+        job.map(Job::id)
+            .ok_or_else(|| ErrorCode::InvalidRequest.because("the submission's token is another's"))
+    }
+
+    /// Returns the number that the job was being created with.
+    pub fn abandon_submission(&mut self, name: &str) -> Option<JobNumber> {
+        let creation = self.creating.remove(name)?;
+        creation.booked.iter().for_each(|placement| self.cluster.release(&placement.slice));
+        self.should_schedule |= !creation.booked.is_empty();
+        Some(creation.number)
+    }
+
+    /// Finds room for a plain job that has nobody to wait behind, which saves a third of its writes.
+    fn book_early(&mut self, queue: &str, terms: &Terms) -> Vec<Placement> {
+        let is_unlimited =
+            self.cluster.queues.get(queue).is_some_and(|queue| queue.max_running.is_none());
+        // The annotation that carries the start is not for thousands of nodes.
+        let is_plain = terms.array.is_none()
+            && terms.dependencies.is_empty()
+            && terms.request.node_count() <= 64;
+        if !(is_plain && is_unlimited && self.ready.is_empty()) {
+            return Vec::new();
+        }
+        let starts = pbs_scheduler::plan(
+            &mut self.cluster,
+            [((), Candidate { queue, request: &terms.request, copies: 1 })],
+        );
+        starts
+            .into_iter()
+            .flat_map(|((), slices)| slices)
+            .map(|slice| self.placement(slice))
+            .collect()
+    }
+
+    /// Follows up the early start of a job that has just come into memory, if it has one.
+    pub(super) fn settle_early_start(&mut self, uid: Uuid, is_still_booked: bool) {
+        let Some(stored) =
+            self.jobs.get(&uid).map(|job| &job.stored.status).filter(|stored| stored.id.is_none())
+        else {
+            return;
+        };
+        let Some(run) = stored.runs.first() else { return };
+        let id = RunId { job: uid, attempt: run.attempt };
+        let nodes: Vec<_> =
+            run.nodes.iter().map(|placement| placement.slice.node.clone()).collect();
+        if is_still_booked {
+            self.launch(id);
+        } else if stored.term == self.term {
+            // The creation went through after it had been given up, so nothing was sent.
+            nodes.iter().for_each(|node| {
+                self.run_changed(node, id, RunState::Ended(Outcome::new(Cause::NotStarted, "")))
+            });
+        } else if nodes.iter().any(|node| self.is_connected(node)) {
+            self.effects.push(Effect::Resign(format!(
+                "the operator of term {} has started a job",
+                stored.term
+            )));
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Arrays, each of which is one object.
+
+use serde_json::json;
+
+use crate::harness::{Sandbox, UNTIL_GATE, assert_has};
+
+#[test]
+fn an_array_keeps_to_its_limit_and_remembers_every_outcome() {
+    let pbs = Sandbox::start();
+    let script = format!(
+        "cd $PBS_O_WORKDIR; echo $PBS_ARRAYID >> started; echo $PBS_ARRAY_INDEX; {UNTIL_GATE}; exit $((PBS_ARRAYID % 2 * 3))"
+    );
+    pbs.apply("sweep", json!({"script": script, "array": "1-60%3"}));
+    pbs.until("wc -l < started", "3");
+    let states = "qstat -t | awk 'NR > 2 { printf $5 }'";
+    assert_eq!(pbs.sh(states), "R".repeat(3) + &"Q".repeat(57));
+    assert_eq!(pbs.sh("qstat | awk 'NR > 2 { print $1, $5 }'"), "1[].pbs R");
+
+    pbs.sh("qdel '1[2]'; qdel -t 51-60 '1[]'");
+    pbs.await_state("1[2]", 'C');
+    pbs.open_gate();
+    let status = pbs.await_phase("sweep", "Failed");
+    let array = &status["array"];
+    assert_eq!(
+        (&array["failed"], &array["cancelled"], &array["succeeded"]),
+        (&json!("1-49:2"), &json!("2,51-60"), &json!(24))
+    );
+    assert_eq!(array["failures"].as_array().unwrap().len(), 20);
+    assert_eq!(pbs.sh("sort -n started"), pbs.sh("seq 50"));
+    assert_has(&pbs.await_state("1[1]", 'C'), "exit_status = 3");
+    assert_eq!(
+        (pbs.read("sweep.o1-7"), pbs.sh("kube-pbs logs 'sweep[8]'")),
+        ("7".into(), "8".into())
+    );
+
+    let again = pbs
+        .qsub(&format!("-t {}", array["failed"].as_str().unwrap()), "echo $PBS_ARRAYID >> again");
+    pbs.await_state(&again, 'C');
+    assert_eq!(pbs.sh("sort -n again"), pbs.sh("seq 1 2 49"));
+}
+
+#[test]
+fn the_largest_array_is_one_small_object() {
+    let pbs = Sandbox::start();
+    let array = pbs.qsub("-t 1-100000 -o /dev/null -e /dev/null", "sleep 600");
+    pbs.await_state(&array, 'R');
+    assert!(pbs.sh("kubectl get pbsjobs -A -o json").len() < 20_000);
+    pbs.sh("qdel all");
+    assert_has(&pbs.await_state(&array, 'C'), "100000 were cancelled");
+    pbs.await_idle();
+}

@@ -1,0 +1,105 @@
+//! Every way a job ends leaves its cause, and no process.
+
+use serde_json::json;
+
+use crate::harness::{Sandbox, assert_has, is_alive};
+
+/// Starts a daemon that ignores SIGTERM, and writes its pid to `<job name>.pid`.
+const DAEMON: &str = "cd $PBS_O_WORKDIR\n(setsid env -i sh -c \"trap '' TERM; echo \\$\\$ > $PBS_JOBNAME.pid; exec sleep 600\" &)\n\
+                      until [ -s $PBS_JOBNAME.pid ]; do sleep 0.05; done\n";
+
+#[test]
+fn limits_end_a_job() {
+    limits_end_jobs_in(&Sandbox::start());
+}
+
+pub fn limits_end_jobs_in(pbs: &Sandbox) {
+    let jobs = [
+        ("walltime", "-l nodes=2,walltime=2", "sleep 600", "-11", "walltime 2 exceeded limit 2"),
+        (
+            "memory",
+            "-l mem=50mb",
+            "head -c 200000000 /dev/zero | tail | sleep 600",
+            "-10",
+            "mem exceeded limit 50mb",
+        ),
+        ("cput", "-l cput=1", "while :; do :; done", "-12", "exceeded limit 1"),
+    ];
+    let numbers = jobs.map(|(name, options, script, ..)| {
+        pbs.qsub(&format!("-N {name} -K 1 {options}"), &format!("{DAEMON}{script}"))
+    });
+    for (number, (name, _, _, status, cause)) in numbers.iter().zip(jobs) {
+        let full = pbs.await_state(number, 'C');
+        assert_has(&full, &format!("exit_status = {status}"));
+        assert_has(&full, cause);
+        let last_line = pbs.read(&format!("{name}.e{number}")).lines().last().unwrap().to_owned();
+        assert!(
+            last_line.starts_with("=>> PBS: job killed: ") && last_line.contains(cause),
+            "{last_line}"
+        );
+        assert!(!is_alive(&pbs.read(&format!("{name}.pid"))), "{name} left its daemon");
+    }
+    pbs.await_idle();
+}
+
+#[test]
+fn qdel_sends_sigterm_and_after_the_delay_sigkill() {
+    let pbs = Sandbox::start();
+    let script = format!(
+        "trap 'sleep 1; echo saved > state; exit' TERM\n{DAEMON}echo ready > ready; sleep 600 & wait"
+    );
+    let running = pbs.qsub("-N victim -l nodes=2:ppn=4 -K 3", &script);
+    let queued = pbs.qsub("", "touch ran");
+    pbs.await_file("ready");
+    pbs.sh(&format!("qdel {queued} {running}"));
+
+    let full = pbs.await_state(&running, 'C');
+    assert_has(&full, "exit_status = 271");
+    assert_has(&full, "comment = deleted at request of");
+    assert_has(&pbs.read("victim.e1"), "job killed: deleted at request of");
+    assert_eq!(pbs.read("state"), "saved");
+    assert!(!is_alive(&pbs.read("victim.pid")));
+    assert!(!pbs.await_state(&queued, 'C').contains("exit_status"));
+    assert_eq!(
+        pbs.sh("kubectl get pbsjobs -A -o jsonpath='{.items[*].status.phase}'; test ! -e ran"),
+        "Cancelled Cancelled"
+    );
+    pbs.await_idle();
+}
+
+#[test]
+fn kubectl_can_delete_or_cancel_a_running_job() {
+    let pbs = Sandbox::start();
+    let whole_cluster =
+        json!({"script": format!("{DAEMON}sleep 600"), "resources": {"nodes": "2:ppn=4"}});
+    pbs.apply("deleted", whole_cluster.clone());
+    let daemon = pbs.await_file("deleted.pid");
+    pbs.apply("cancelled", whole_cluster);
+    pbs.sh("kubectl delete pbsjob deleted");
+
+    let second_daemon = pbs.await_file("cancelled.pid");
+    assert!(
+        !is_alive(&daemon),
+        "the cores were given out while the deleted job still had a process"
+    );
+    assert_has(&pbs.read("deleted.e1"), "job killed: its PbsJob was deleted");
+
+    pbs.patch("pbsjob/cancelled", json!({"cancel": true}));
+    assert_has(
+        pbs.await_phase("cancelled", "Cancelled")["comment"].as_str().unwrap(),
+        "spec.cancel",
+    );
+    assert!(!is_alive(&second_daemon));
+    pbs.await_idle();
+}
+
+#[test]
+fn a_job_that_succeeds_leaves_no_daemon_and_loses_no_output() {
+    let pbs = Sandbox::start();
+    let job = pbs
+        .qsub("-N tidy", &format!("{DAEMON}mkfifo pipe; cat pipe & exec > pipe; echo last words"));
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+    assert!(!is_alive(&pbs.read("tidy.pid")));
+    assert_eq!(pbs.read("tidy.o1"), "last words");
+    pbs.until("ls $KUBE_PBS_SANDBOX/n1/runs | tr '\\n' '|' | sed 's/^/|/'", "|incarnation|");
+}

@@ -1,0 +1,14 @@
+//! The static binary against a real API server and a real kernel, used as people use it.
+
+#![allow(clippy::unwrap_used)]
+
+mod arrays;
+mod commands;
+mod endings;
+mod harness;
+mod manifests;
+mod restarts;
+mod root;
+mod sandbox;
+mod scheduling;
+mod trust;

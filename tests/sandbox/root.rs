@@ -1,0 +1,111 @@
+//! What only root can test. The users exist only in the sandbox's own mount namespace.
+
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::harness::{BINARY, Sandbox, UNTIL_GATE, assert_has, run};
+
+const ADD_USERS: &str = "
+    cd $0; mkdir ann bob; chown 61001 ann; chown 61002 bob
+    (cat /etc/passwd; echo ann:x:61001:61001::$0/ann:/bin/bash; echo bob:x:61002:61002::$0/bob:/bin/bash) > passwd
+    (cat /etc/group; echo ann:x:61001:; echo bob:x:61002:; echo lab:x:61003:ann) > group
+    mount --bind passwd /etc/passwd; mount --bind group /etc/group
+    cd - > /dev/null; exec \"$@\"";
+const AS_ANN: &str = "setpriv --reuid=61001 --regid=61001 --clear-groups";
+const AS_BOB: &str = "setpriv --reuid=61002 --regid=61002 --clear-groups";
+
+/// A command that runs its arguments where the users ann and bob exist, and their homes.
+fn with_users() -> (Command, TempDir) {
+    let homes = tempfile::tempdir().unwrap();
+    fs::set_permissions(&homes, fs::Permissions::from_mode(0o755)).unwrap();
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-ec", ADD_USERS]).arg(homes.path());
+    (command, homes)
+}
+
+#[test]
+#[ignore = "needs root"]
+fn jobs_run_as_their_user_and_users_are_kept_apart() {
+    let (mut command, homes) = with_users();
+    command.arg(BINARY);
+    let pbs = Sandbox::start_with(command, &[]);
+    fs::write(homes.path().join("ann/.profile"), "export FROM_PROFILE=yes").unwrap();
+    pbs.write("job", format!("echo $(id -un) $(id -Gn) $FROM_PROFILE; {UNTIL_GATE}"));
+    pbs.sh(&format!("{AS_ANN} qsub -W group_list=lab -v SECRET=hunter2 job"));
+    assert_eq!(pbs.await_file("job.o1"), "ann lab ann yes");
+    assert_eq!(pbs.sh("stat -c %u job.o1"), "61001");
+
+    assert_eq!(pbs.sh(&format!("{AS_BOB} qstat; {AS_BOB} qdel all")), "");
+    for command in ["qdel 1", "qstat -f 1", "kube-pbs logs 1"] {
+        pbs.refuses(&format!("{AS_BOB} {command}"), 159, "Unauthorized Request");
+    }
+    pbs.refuses(
+        &format!("script=$(echo $KUBE_PBS_SANDBOX/n1/runs/*/script); {AS_BOB} cat $script"),
+        1,
+        "Permission denied",
+    );
+    pbs.patch("pbsserver/pbs", json!({"queryOtherJobs": true}));
+    assert!(!pbs.sh(&format!("{AS_BOB} qstat -f 1")).contains("hunter2"));
+    assert_has(&pbs.await_state("1", 'R'), "hunter2");
+    pbs.refuses(
+        &format!("KUBE_PBS_SOCKET=$KUBE_PBS_SANDBOX/n2.sock {AS_ANN} qsub job"),
+        159,
+        "spec.submitHosts",
+    );
+
+    pbs.sh(&format!("{AS_BOB} qsub -W group_list=lab job"));
+    assert_has(&pbs.await_state("2", 'C'), "bob is not in group lab");
+    pbs.sh(&format!("ln -s job.o1 link; {AS_BOB} qsub -o link job"));
+    assert_has(&pbs.await_state("3", 'C'), "Permission denied");
+    assert_eq!(pbs.read("job.o1"), "ann lab ann yes");
+
+    pbs.patch("pbsserver/pbs", json!({"systemUsers": []}));
+    pbs.refuses("qsub job", 177, "root is a system account");
+    for (name, user, words) in
+        [("named", "root", "root is a system account"), ("numbered", "0", "no user 0")]
+    {
+        pbs.apply(name, json!({"script": "true", "user": user}));
+        assert_has(pbs.await_phase(name, "Failed")["comment"].as_str().unwrap(), words);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_ordinary_users_sandbox_confines_jobs_by_affinity() {
+    let (mut command, homes) = with_users();
+    // Root's own directories are closed to the user, so the programs are copied out.
+    let copy = "for program in $(cat $KUBE_PBS_SANDBOX/private/etcd.pid; echo; cat $KUBE_PBS_SANDBOX/private/kube-apiserver.pid); do\n\
+                cp $(readlink /proc/$program/exe) .; done; cp $(which kubectl helm kube-pbs) .; chmod 755 etcd kube* helm";
+    assert_eq!(
+        run(Command::new(BINARY)
+            .args(["sandbox", "--nodes=1", "--", "sh", "-ec", copy])
+            .current_dir(&homes))
+        .code,
+        0
+    );
+    command.args(AS_ANN.split(' ')).arg(homes.path().join("kube-pbs"));
+    command
+        .env("PATH", format!("{}:/usr/bin:/bin", homes.path().display()))
+        .env("HOME", homes.path().join("ann"));
+    let mut pbs = Sandbox::start_with(command, &[]);
+    pbs.act_as(61001);
+
+    assert_has(&pbs.sh("kubectl get pbsnodes"), "affinity");
+    crate::scheduling::jobs_are_pinned_apart_in(&pbs);
+    crate::endings::limits_end_jobs_in(&pbs);
+    crate::restarts::supervisor_is_killed_in(&pbs);
+}
+
+#[test]
+#[ignore = "needs root and cgroups"]
+fn under_cgroups_a_job_cannot_widen_its_cpus() {
+    let pbs = Sandbox::start();
+    assert_has(&pbs.sh("kubectl get pbsnodes"), "cgroup");
+    let show = "grep Cpus_allowed_list /proc/$$/status";
+    let job = pbs.qsub("", &format!("{show} > before; taskset -pc 0-1023 $$; {show} > after"));
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+    assert_eq!(pbs.read("before"), pbs.read("after"));
+    assert_ne!(pbs.read("after"), pbs.sh(show));
+}
