@@ -261,6 +261,7 @@ spec:
                         reason:
                           enum:
                           - PolicyMissing
+                          - NoGuest
                           - NoQueue
                           - QueueDisabled
                           - QueueFull
@@ -403,6 +404,7 @@ spec:
                 description: Why the job waits or why it ended, in one word.
                 enum:
                 - PolicyMissing
+                - NoGuest
                 - NoQueue
                 - QueueDisabled
                 - QueueFull

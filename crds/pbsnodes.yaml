@@ -34,8 +34,16 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
-    - jsonPath: .spec.properties
+    - jsonPath: .status.properties
       name: Properties
+      priority: 1
+      type: string
+    - jsonPath: .status.template
+      name: Template
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[0].message
+      name: Message
       priority: 1
       type: string
     - jsonPath: .spec.note
@@ -46,8 +54,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          A machine that runs jobs, named as its Node. It is created when the node's
-          agent connects.
+          A machine that runs jobs, named as its Node. It is created when a Node matches
+          a template.
         properties:
           spec:
             default: {}
@@ -57,11 +65,24 @@ spec:
                 description: Free text that `pbsnodes` shows, such as why the node is offline.
                 nullable: true
                 type: string
+              np:
+                description: >-
+                  How many slots to offer, instead of what the template says. More than the
+                  machine has is refused.
+                format: int64
+                maximum: 1000000.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               offline:
-                description: Set to true to start no more jobs here. Running jobs go on.
+                description: >-
+                  Set to true to start no more jobs here, as cordoning the Node does. Running
+                  jobs go on.
                 type: boolean
               properties:
-                description: Words that jobs can ask for, as in `nodes=2:ppn=8:ib`.
+                description: >-
+                  Words that jobs can ask for, as in `nodes=2:ppn=8:ib`, besides those of the
+                  node's template.
                 items:
                   pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
                   type: string
@@ -75,7 +96,7 @@ spec:
             properties:
               conditions:
                 default: []
-                description: "`Ready` while the node's agent is connected."
+                description: "`Ready` while the node's agent is connected and its settings can be met."
                 items:
                   properties:
                     lastTransitionTime:
@@ -105,11 +126,13 @@ spec:
                 description: What the node's agent last reported.
                 nullable: true
                 properties:
-                  cpus:
-                    description: The kernel's CPUs behind the slots.
-                    type: string
+                  cores:
+                    description: The kernel's CPUs for each core, in order.
+                    items:
+                      type: string
+                    type: array
                   domains:
-                    description: Slots and memory of each NUMA node.
+                    description: Cores and memory of each NUMA node, before any are reserved.
                     items:
                       description: The cores and memory that one NUMA node offers to jobs.
                       properties:
@@ -128,6 +151,7 @@ spec:
                       How jobs are confined. Under `affinity` a job can widen its own CPU mask, and
                       its memory is polled rather than capped.
                     enum:
+                    - cgroup-v2
                     - cgroup-v1
                     - affinity
                     type: string
@@ -139,7 +163,7 @@ spec:
                     description: The kernel, as `uname -snrm` prints it.
                     type: string
                 required:
-                - cpus
+                - cores
                 - domains
                 - isolation
                 - uname
@@ -159,9 +183,18 @@ spec:
                 description: Generation of the spec that this status describes.
                 format: int64
                 type: integer
+              properties:
+                description: The properties of the template and of the spec together.
+                items:
+                  type: string
+                type: array
               state:
                 default: ""
-                description: "`free` (also when partly used), or any of `down`, `offline` and `job-exclusive`."
+                description: "`free` (also when partly used), or any of `preparing` (no agent has reported yet), `down`, `offline` and `job-exclusive`."
+                type: string
+              template:
+                description: The node template that applies.
+                nullable: true
                 type: string
               used:
                 default: 0

@@ -46,6 +46,27 @@ spec:
             default: {}
             description: The queue's settings, as `qmgr` calls them.
             properties:
+              aclGroups:
+                description: >-
+                  If set, a job's user must also be in one of these groups. The node checks this
+                  at launch.
+                items:
+                  type: string
+                type: array
+              aclHosts:
+                description: >-
+                  If set, the queue takes jobs only from `qsub` on these nodes. `-name` shuts one
+                  node out.
+                items:
+                  type: string
+                type: array
+              aclUsers:
+                description: >-
+                  If set, the Unix users who may use the queue. `guest` stands for every guest,
+                  and `-name` shuts one user out.
+                items:
+                  type: string
+                type: array
               enabled:
                 default: true
                 description: >-

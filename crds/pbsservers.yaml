@@ -35,6 +35,13 @@ spec:
             default: {}
             description: The server's settings, as `qmgr` calls them.
             properties:
+              aclUsers:
+                description: >-
+                  If set, the Unix users who may submit jobs. `guest` stands for every guest, and
+                  `-name` shuts one user out.
+                items:
+                  type: string
+                type: array
               defaultQueue:
                 description: Queue for jobs that name none.
                 nullable: true
@@ -48,8 +55,109 @@ spec:
                 type: integer
               managers:
                 description: >-
-                  Unix users who may see and delete any job from a submit host. Root there always
-                  may.
+                  Unix users who, on a submit host, may list and delete any job and read the
+                  output of guests. Root there is always a manager.
+                items:
+                  type: string
+                type: array
+              nodeTemplates:
+                description: >-
+                  Which Nodes join, and what they offer. The first template that selects a Node
+                  applies. A Node that none selects runs no jobs, unless there are no templates at
+                  all.
+                items:
+                  properties:
+                    name:
+                      description: Shown on the nodes that the template applies to.
+                      type: string
+                    np:
+                      description: >-
+                        How many slots to offer. Defaults to all that are not reserved; more than that
+                        is refused.
+                      format: int64
+                      maximum: 1000000.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    properties:
+                      description: >-
+                        Words that jobs can ask for, as in `nodes=2:ppn=8:ib`, besides those of the
+                        PbsNode.
+                      items:
+                        pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
+                        type: string
+                      type: array
+                    reservedCores:
+                      description: How many cores, from the first on, are kept from jobs. Defaults to none.
+                      format: int64
+                      maximum: 1000000.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    reservedMemory:
+                      description: >-
+                        Memory that is kept from jobs, such as `4gb`. Defaults to a sixteenth of the
+                        machine's.
+                      nullable: true
+                      x-kubernetes-int-or-string: true
+                    selector:
+                      description: The labels of the Nodes that it applies to. Left out, it applies to all.
+                      nullable: true
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                    slots:
+                      description: "What a slot is: one of the `cores` with its sibling threads (the default), or one of the `threads`. A node changes over when its running jobs have ended."
+                      enum:
+                      - cores
+                      - threads
+                      - null
+                      nullable: true
+                      type: string
+                  required:
+                  - name
+                  type: object
+                type: array
+              operators:
+                description: Unix users who, on a submit host, may list and delete any job.
                 items:
                   type: string
                 type: array

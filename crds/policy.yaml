@@ -4,6 +4,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: kube-pbs
+  annotations: {helm.sh/resource-policy: keep}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -12,6 +13,10 @@ spec:
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
         resources: [pbsjobs, pbsjobs/status, pbsnodes/status, pbsqueues/status, pbsservers/status]
+      - apiGroups: [kube-pbs.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [pbssessions]
   matchConditions:
     # The operator is exempt, except for the dry run with which it tests this policy.
     - name: not-the-operator
@@ -23,6 +28,8 @@ spec:
       expression: "request.operation == 'DELETE' ? oldObject : object"
     - name: isStatus
       expression: "request.?subResource.orValue('') == 'status'"
+    - name: isSession
+      expression: "request.resource.resource == 'pbssessions'"
     - name: user
       expression: "variables.job.spec.?user.orValue('guest')"
     # The check names no namespace, so owning one grants nothing.
@@ -57,7 +64,7 @@ spec:
       reason: Forbidden
     # An owner reference is a way to have a job deleted, so it counts as part of the spec.
     - expression: >-
-        variables.isStatus
+        variables.isStatus || variables.isSession
         || request.operation == 'UPDATE' && object.spec == oldObject.spec
           && (object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences || variables.isCleanUp)
         || variables.mayUse
@@ -66,11 +73,26 @@ spec:
         request.userInfo.username + ' may not act as the Unix user ' + variables.user
         + '; that needs a ClusterRoleBinding that grants "use" on unixusers.kube-pbs.io named ' + variables.user
       reason: Forbidden
+    # A session is proof of what it claims, so each claim is checked.
+    - expression: >-
+        !variables.isSession || request.operation == 'CREATE'
+        && (!has(object.spec.user) || variables.user != '' && variables.mayUse)
+        && (!has(object.spec.guestOf) || object.spec.guestOf != ''
+          && authorizer.group('kube-pbs.io').resource('unixusers').name('guest').check('use').allowed()
+          && authorizer.group('kube-pbs.io').resource('pbsjobs').namespace(object.spec.guestOf).check('create').allowed())
+        && (object.spec.role != 'manager' || variables.isManager)
+        && (object.spec.role != 'operator'
+          || authorizer.group('kube-pbs.io').resource('pbsservers').name('pbs').check('operate').allowed())
+      messageExpression: >-
+        request.userInfo.username + ' may not act as ' + variables.user + ' in the role ' + object.spec.role
+        + '; an administrator can grant that in the value "access" of the chart'
+      reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: kube-pbs
+  annotations: {helm.sh/resource-policy: keep}
 spec:
   policyName: kube-pbs
   validationActions: [Deny]

@@ -1,5 +1,6 @@
 //! `qsub` and the other commands. Each is the `kube-pbs` binary under another name, or a subcommand of it.
 
+mod kubeconfig;
 mod logs;
 mod pbsnodes;
 mod qdel;
@@ -14,31 +15,30 @@ use std::{
 };
 
 use pbs_syntax::{ErrorCode, Refusal};
-
-/// The commands that also answer to a link of their own name.
-pub const LINKS: [&str; 5] = ["qsub", "qstat", "qdel", "pbsnodes", "qnodes"];
+pub use server::Route;
 
 pub fn is_command(name: &str) -> bool {
-    name == "logs" || LINKS.contains(&name)
+    matches!(name, "qsub" | "qstat" | "qdel" | "pbsnodes" | "qnodes" | "logs")
 }
 
 /// Runs the command `name`, which [`is_command`] has accepted.
-pub fn run(name: &str, args: Vec<OsString>) -> ExitCode {
+pub fn run(name: &str, args: Vec<OsString>, route: Route) -> ExitCode {
     let command = async {
         match name {
-            "qsub" => qsub::run(args).await,
-            "qstat" => qstat::run(parse(name, args)).await,
-            "qdel" => qdel::run(parse(name, args)).await,
-            "logs" => logs::run(parse("kube-pbs logs", args)).await,
-            _ => pbsnodes::run(parse(name, args)).await,
+            "qsub" => return qsub::run(args, route).await,
+            "qstat" => qstat::run(parse(name, args), route).await,
+            "qdel" => qdel::run(parse(name, args), route).await,
+            "logs" => logs::run(parse("kube-pbs logs", args), route).await,
+            _ => pbsnodes::run(parse(name, args), route).await,
         }
+        .map(|()| 0)
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let Failure(refusals) = runtime
-        .map_err(Failure::from)
-        .and_then(|runtime| runtime.block_on(command))
-        .err()
-        .unwrap_or_default();
+    let refusals =
+        match runtime.map_err(Failure::from).and_then(|runtime| runtime.block_on(command)) {
+            Ok(code) => return ExitCode::from(code),
+            Err(Failure(refusals)) => refusals,
+        };
     for refusal in &refusals {
         let _ = writeln!(io::stderr(), "{name}: {}", complaint(name, refusal));
     }

@@ -6,10 +6,13 @@ use std::{
 };
 
 use pbs_crds::Phase;
-use pbs_protocol::{JobQuery, JobView, OutputQuery, Selector};
+use pbs_protocol::{OutputQuery, Selector};
 use pbs_syntax::{JobId, Stream};
 
-use crate::{Failure, server::Server};
+use crate::{
+    Failure,
+    server::{Route, Server},
+};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -19,29 +22,34 @@ pub struct Args {
     /// Keep printing until the job has ended
     #[arg(short, long)]
     follow: bool,
-    /// Namespace of a job that is given by name
-    #[arg(short, long, default_value = "default")]
-    namespace: String,
+    /// Namespace of a job that is given by name [default: the kubeconfig's, or `default`]
+    #[arg(short, long)]
+    namespace: Option<String>,
     /// An id such as 12 or 12[7], or the name of a PbsJob, as NAME or NAME[7]
     job: String,
 }
 
-pub async fn run(args: Args) -> Result<(), Failure> {
-    let server = Server::find()?;
+pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
+    let server = route.server_in(args.namespace.clone()).await?;
     let id = match args.job.parse() {
         Ok(id) => id,
         Err(_) => {
             let (name, element) = args.job.split_at(args.job.find('[').unwrap_or(args.job.len()));
             let name = name.rsplit('/').next().unwrap_or(name).to_owned();
-            let id =
-                look_up(&server, Selector::Object { namespace: args.namespace, name }).await?.id;
+            let id = server
+                .job(Selector::Object {
+                    namespace: args.namespace.unwrap_or(server.namespace().to_owned()),
+                    name,
+                })
+                .await?
+                .id;
             format!("{}{element}", id.number).parse()?
         }
     };
     let mut offsets = [(Stream::Output, 0), (Stream::Error, 0)];
     loop {
         // Asked first, so that nothing written before the end is missed.
-        let job = look_up(&server, Selector::Id(id)).await?;
+        let job = server.job(Selector::Id(id)).await?;
         for (stream, offset) in
             offsets.iter_mut().filter(|(stream, _)| job.options.joined(*stream) == *stream)
         {
@@ -65,12 +73,6 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             }
         }
     }
-}
-
-async fn look_up(server: &Server, selector: Selector) -> Result<JobView, Failure> {
-    let query = JobQuery { selectors: vec![selector], ..JobQuery::default() };
-    let (mut jobs, refusals) = server.list(async |server| server.jobs(query.clone()).await).await?;
-    jobs.pop().ok_or(Failure(refusals))
 }
 
 async fn copy(

@@ -1,9 +1,9 @@
 //! `pbsnodes`, which is also `qnodes`.
 
 use pbs_protocol::{Everything, NodeView};
-use pbs_syntax::ErrorCode;
+use pbs_syntax::{ErrorCode, IndexSet};
 
-use crate::{Failure, finish, server::Server};
+use crate::{Failure, finish, server::Route};
 
 /// Show nodes
 #[derive(clap::Parser)]
@@ -20,11 +20,11 @@ pub struct Args {
     nodes: Vec<String>,
 }
 
-pub async fn run(args: Args) -> Result<(), Failure> {
+pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
     let (mut nodes, mut refusals) =
-        Server::find()?.list(async |server| server.nodes(Everything {}).await).await?;
+        route.server().await?.list(async |server| server.nodes(Everything {}).await).await?;
     let is_meant = |node: &NodeView, operand: &String| match operand.strip_prefix(':') {
-        Some(property) => node.spec.properties.iter().any(|own| own == property),
+        Some(property) => node.status.properties.iter().any(|own| own == property),
         None => node.name.answers_to(operand),
     };
     if refusals.is_empty() {
@@ -55,7 +55,7 @@ fn is_in(state: &str, filter: &str) -> bool {
     match filter {
         "all" => true,
         "active" => has("job-exclusive"),
-        "unusable" => has("down") || has("offline"),
+        "unusable" => has("down") || has("offline") || has("preparing"),
         "up" => !is_in(state, "unusable"),
         flag => has(flag),
     }
@@ -65,12 +65,18 @@ fn describe(node: &NodeView) -> String {
     let NodeView { name, spec, status, jobs } = node;
     let jobs: Vec<_> = jobs.iter().map(|(slots, id)| format!("{slots}/{id}")).collect();
     let found = status.facts.iter().map(|facts| {
-        let message = facts.message.iter().map(|message| format!(",message={message}"));
+        let trouble = status
+            .conditions
+            .iter()
+            .map(|condition| &condition.message)
+            .filter(|message| !message.is_empty());
+        let message =
+            trouble.chain(&facts.message).take(1).map(|message| format!(",message={message}"));
         format!(
             "opsys=linux,uname={},physmem={}kb,ncpus={},isolation={},state={}{}",
             facts.uname,
             status.memory.kilobytes(),
-            facts.cpus.len(),
+            facts.cores.iter().flat_map(|cpus| cpus.iter()).collect::<IndexSet>().len(),
             facts.isolation.name(),
             status.state.split(',').next().unwrap_or_default(),
             message.collect::<String>()
@@ -80,7 +86,7 @@ fn describe(node: &NodeView) -> String {
         ("state", status.state.clone()),
         ("power_state", "Running".to_owned()),
         ("np", status.np.to_string()),
-        ("properties", spec.properties.join(",")),
+        ("properties", status.properties.join(",")),
         ("ntype", "cluster".to_owned()),
         ("jobs", jobs.join(",")),
         ("status", found.collect()),

@@ -3,7 +3,7 @@
 use pbs_protocol::Cancel;
 use pbs_syntax::{ErrorCode, IndexSet};
 
-use crate::{Failure, finish, server::Server};
+use crate::{Failure, finish, server::Route};
 
 /// End jobs: SIGTERM to those that run, and SIGKILL after their kill delay
 #[derive(clap::Parser)]
@@ -17,7 +17,7 @@ pub struct Args {
     jobs: Vec<String>,
 }
 
-pub async fn run(args: Args) -> Result<(), Failure> {
+pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
     let is_all = args.jobs.iter().any(|job| job.eq_ignore_ascii_case("all"));
     if is_all && args.indices.is_some() {
         return Err(ErrorCode::Usage.because("-t needs the id of an array, not all").into());
@@ -32,7 +32,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     if is_all || !ids.is_empty() {
         let cancel = Cancel { jobs: (!is_all).then_some(ids), indices: args.indices };
         refusals.extend(
-            Server::find()?.call(async |server| server.cancel(cancel.clone()).await).await?,
+            route.server().await?.call(async |server| server.cancel(cancel.clone()).await).await?,
         );
     }
     finish("", refusals)

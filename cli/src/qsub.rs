@@ -7,14 +7,20 @@ use std::{
     io::{self, IsTerminal, Read, Write},
     path::Path,
     process::Command,
+    time::{Duration, Instant},
 };
 
-use pbs_crds::{PbsJob, PbsJobSpec};
-use pbs_protocol::Submit;
-use pbs_syntax::{ErrorCode, JobOptions, MAX_JOB_BYTES, QsubArgs, Refusal, normalise_script};
+use pbs_crds::{PbsJob, PbsJobSpec, Phase};
+use pbs_protocol::{Selector, Submit};
+use pbs_syntax::{
+    ErrorCode, JobId, JobOptions, MAX_JOB_BYTES, QsubArgs, Refusal, normalise_script,
+};
 use uuid::Uuid;
 
-use crate::{Failure, finish, server::Server};
+use crate::{
+    Failure, finish,
+    server::{Route, Server},
+};
 
 const HELP: &str = "\
 Submit a job
@@ -43,6 +49,7 @@ Options may also stand in the script, on #PBS lines before its first command.
   -r y|n      whether the job may be run again
   -K SECONDS  time between SIGTERM and SIGKILL
   -W depend=afterok:ID | group_list=GROUP | umask=022
+  -W block=true   wait for the job, and exit with its status
   -C PREFIX   start of directive lines
   -z          do not print the job's id
   --dry-run   print the job as a PbsJob manifest; needs no cluster
@@ -60,13 +67,14 @@ fn text(what: &str, value: OsString) -> Result<String, Refusal> {
     value.into_string().map_err(|value| bad_input(format!("{what} is not UTF-8 text: {value:?}")))
 }
 
-pub async fn run(words: Vec<OsString>) -> Result<(), Failure> {
+/// Returns the exit code, which with `-W block=true` is the job's.
+pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
     let words =
         words.into_iter().map(|word| text("an argument", word)).collect::<Result<Vec<_>, _>>()?;
     match words.first().map(String::as_str) {
-        Some("--help") => return finish(HELP, Vec::new()),
+        Some("--help") => return print(HELP),
         Some("--version") => {
-            return finish(&format!("Version: {}\n", env!("CARGO_PKG_VERSION")), Vec::new());
+            return print(&format!("Version: {}\n", env!("CARGO_PKG_VERSION")));
         }
         _ => {}
     }
@@ -82,8 +90,9 @@ pub async fn run(words: Vec<OsString>) -> Result<(), Failure> {
         args.fill_from(directives);
         args.options.script = Some(script);
     }
-    let (is_dry_run, is_quiet) = (args.dry_run, args.quiet);
-    let mut options = with_surroundings(args)?;
+    let (is_dry_run, is_quiet, blocks) = (args.dry_run, args.quiet, args.block);
+    let is_on_cluster = is_dry_run || route.socket().is_some();
+    let mut options = with_surroundings(args, is_on_cluster)?;
     options.validate(&mut warnings)?;
     // Workflow tools take any output but the id for a failure.
     if io::stderr().is_terminal() {
@@ -92,10 +101,13 @@ pub async fn run(words: Vec<OsString>) -> Result<(), Failure> {
             .try_for_each(|warning| writeln!(io::stderr(), "qsub: warning: {warning}"))?;
     }
     if is_dry_run {
-        return finish(&manifest(options, &warnings)?, Vec::new());
+        return print(&manifest(options, &warnings)?);
     }
 
-    for (name, value) in ORIGINALS.into_iter().filter_map(|name| Some((name, env::var(name).ok()?)))
+    for (name, value) in ORIGINALS
+        .into_iter()
+        .filter(|_| is_on_cluster)
+        .filter_map(|name| Some((name, env::var(name).ok()?)))
     {
         options.env.insert(format!("PBS_O_{name}"), value.as_str().into());
     }
@@ -105,8 +117,33 @@ pub async fn run(words: Vec<OsString>) -> Result<(), Failure> {
         args: words.join(" "),
         warnings: from_command_line,
     };
-    let id = Server::find()?.call(async |server| server.submit(submit.clone()).await).await??;
-    finish(&if is_quiet { String::new() } else { format!("{id}\n") }, Vec::new())
+    let server = route.server().await?;
+    let id = server.call(async |server| server.submit(submit.clone()).await).await??;
+    print(&if is_quiet { String::new() } else { format!("{id}\n") })?;
+    if blocks { Ok(await_end(&server, id).await?) } else { Ok(0) }
+}
+
+fn print(text: &str) -> Result<u8, Failure> {
+    finish(text, Vec::new()).map(|()| 0)
+}
+
+/// As in OpenPBS, a job that has no exit code of its own gives 3.
+async fn await_end(server: &Server, id: JobId) -> Result<u8, Refusal> {
+    let since = Instant::now();
+    loop {
+        let status = server.job(Selector::Id(id)).await?.status;
+        if status.phase.is_some_and(Phase::is_final) {
+            let code = status.exit_status.and_then(|status| u8::try_from(status).ok());
+            if code.is_none() {
+                eprintln!("qsub: job {id} ended: {}", status.comment.unwrap_or_default());
+            }
+            return Ok(code.unwrap_or(3));
+        }
+        tokio::time::sleep(
+            (since.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_secs(5)),
+        )
+        .await;
+    }
 }
 
 fn read_script(path: Option<&str>) -> Result<String, Refusal> {
@@ -137,7 +174,8 @@ fn read_script(path: Option<&str>) -> Result<String, Refusal> {
 }
 
 /// Fills in what depends on where, and with which environment, `qsub` is run.
-fn with_surroundings(args: QsubArgs) -> Result<JobOptions, Refusal> {
+/// Away from the cluster, the current directory means nothing to the nodes unless `-d` or `-w` says so.
+fn with_surroundings(args: QsubArgs, is_on_cluster: bool) -> Result<JobOptions, Refusal> {
     let QsubArgs { mut options, export_all, exports, script_path, .. } = args;
     let program = script_path.as_ref().or(options.command.first());
     let default_name = program
@@ -147,6 +185,9 @@ fn with_surroundings(args: QsubArgs) -> Result<JobOptions, Refusal> {
     options.job_name.get_or_insert(default_name);
 
     let resolve = |path: &str, code: ErrorCode| {
+        if !is_on_cluster && path.starts_with('/') {
+            return Ok(path.to_owned());
+        }
         let found = fs::canonicalize(path).ok().filter(|path| path.is_dir()).ok_or_else(|| {
             code.because(format!("Requested working directory '{path}' is not a valid directory; create it, or name another"))
         })?;
@@ -154,8 +195,12 @@ fn with_surroundings(args: QsubArgs) -> Result<JobOptions, Refusal> {
     };
     options.init_dir =
         options.init_dir.map(|path| resolve(&path, ErrorCode::BadInput)).transpose()?;
-    let work_dir = options.work_dir.as_deref().or(options.init_dir.as_deref()).unwrap_or(".");
-    options.work_dir = Some(resolve(work_dir, ErrorCode::BadWorkDir)?);
+    let work_dir = options
+        .work_dir
+        .as_deref()
+        .or(options.init_dir.as_deref())
+        .or(is_on_cluster.then_some("."));
+    options.work_dir = work_dir.map(|path| resolve(path, ErrorCode::BadWorkDir)).transpose()?;
 
     let named = exports
         .into_iter()

@@ -1,28 +1,65 @@
-//! Calls to the server, through the local node agent's socket.
+//! Calls to the server: through the local node agent's socket, or else through a kubeconfig.
 
 use std::{
+    cell::RefCell,
     env,
     path::PathBuf,
     time::{Duration, Instant},
 };
 
 use hyper_util::rt::TokioIo;
-use pbs_protocol::{Answer, DEFAULT_SOCKET, SOCKET_VARIABLE, commands_client::CommandsClient};
+use pbs_protocol::{
+    Answer, DEFAULT_SOCKET, JobQuery, JobView, SESSION_HEADER, SOCKET_VARIABLE, Selector,
+    commands_client::CommandsClient,
+};
 use pbs_syntax::{ErrorCode, JobId, Refusal};
 use tokio::net::UnixStream;
 use tonic::{
-    Code, Response, Status, Streaming,
+    Code, Request, Response, Status, Streaming,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, Endpoint},
 };
+
+use crate::kubeconfig::Cluster;
 
 /// Long enough for an operator or an agent to restart.
 const PATIENCE: Duration = Duration::from_secs(30);
 const CALL_DEADLINE: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(100);
 
-pub type Client = CommandsClient<Channel>;
+pub type Client = CommandsClient<InterceptedService<Channel, Secret>>;
 
-pub struct Server(Client);
+/// A session's secret. On the socket there is none, since the kernel says who calls.
+#[derive(Clone)]
+pub struct Secret(Option<AsciiMetadataValue>);
+
+impl Interceptor for Secret {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        self.0
+            .iter()
+            .for_each(|secret| _ = request.metadata_mut().insert(SESSION_HEADER, secret.clone()));
+        Ok(request)
+    }
+}
+
+/// Which way to the server a command is to take.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    Nearest,
+    /// As `kubectl pbs`, which means the cluster that `kubectl` would.
+    Kubeconfig,
+}
+
+enum Way {
+    Socket(PathBuf),
+    Cluster(Cluster),
+}
+
+pub struct Server {
+    way: Way,
+    client: RefCell<Option<Client>>,
+}
 
 fn unreachable(cause: impl std::fmt::Display) -> Refusal {
     // Workflow tools look for these first words to tell an outage from a job that is gone.
@@ -30,22 +67,61 @@ fn unreachable(cause: impl std::fmt::Display) -> Refusal {
         .because(format!("cannot connect to server {} (errno=111) {cause}", JobId::SERVER))
 }
 
+impl Route {
+    /// The socket to use, if any.
+    pub fn socket(self) -> Option<PathBuf> {
+        let default = || Some(PathBuf::from(DEFAULT_SOCKET)).filter(|socket| socket.exists());
+        env::var_os(SOCKET_VARIABLE)
+            .map(PathBuf::from)
+            .or_else(default)
+            .filter(|_| self == Self::Nearest)
+    }
+
+    pub async fn server(self) -> Result<Server, Refusal> {
+        self.server_in(None).await
+    }
+
+    /// `namespace` is whose guest to be, instead of the kubeconfig's.
+    pub async fn server_in(self, namespace: Option<String>) -> Result<Server, Refusal> {
+        let way = match self.socket() {
+            Some(socket) if socket.exists() => Way::Socket(socket),
+            Some(socket) => {
+                return Err(unreachable(format!("there is no node agent at {}", socket.display())));
+            }
+            None => Way::Cluster(Cluster::find(namespace).await.map_err(|error| {
+                unreachable(format!(
+                    "this host has no node agent and no kubeconfig that works ({error})"
+                ))
+            })?),
+        };
+        Ok(Server { way, client: RefCell::default() })
+    }
+}
+
 impl Server {
-    pub fn find() -> Result<Self, Refusal> {
-        let socket = env::var_os(SOCKET_VARIABLE).map_or(DEFAULT_SOCKET.into(), PathBuf::from);
-        if !socket.exists() {
-            return Err(unreachable(format!(
-                "there is no node agent at {}; run this on a submit host, or in `kube-pbs sandbox`",
-                socket.display()
-            )));
+    /// The namespace that a job's bare name is looked for in.
+    pub fn namespace(&self) -> &str {
+        match &self.way {
+            Way::Socket(_) => "default",
+            Way::Cluster(cluster) => &cluster.namespace,
         }
-        let connect = tower::service_fn(move |_| {
-            let socket = socket.clone();
-            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-        });
-        Ok(Self(CommandsClient::new(
-            Endpoint::from_static("http://agent").connect_with_connector_lazy(connect),
-        )))
+    }
+
+    async fn connect(&self) -> Result<Client, Status> {
+        let (channel, secret) = match &self.way {
+            Way::Cluster(cluster) => {
+                cluster.log_in().await.map(|(channel, secret)| (channel, secret.parse().ok()))?
+            }
+            Way::Socket(socket) => {
+                let socket = socket.clone();
+                let connect = tower::service_fn(move |_| {
+                    let socket = socket.clone();
+                    async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+                });
+                (Endpoint::from_static("http://agent").connect_with_connector_lazy(connect), None)
+            }
+        };
+        Ok(CommandsClient::with_interceptor(channel, Secret(secret)))
     }
 
     /// Makes a call, again and again while there is no answer. Every call is safe to repeat.
@@ -55,20 +131,31 @@ impl Server {
     ) -> Result<T, Refusal> {
         let since = Instant::now();
         loop {
-            let result = tokio::time::timeout(CALL_DEADLINE, call(&mut self.0.clone())).await;
-            match result.unwrap_or_else(|_| Err(Status::unavailable("it does not answer"))) {
-                Ok(response) => return Ok(response.into_inner()),
-                Err(status) => match status.code() {
-                    Code::PermissionDenied | Code::Unauthenticated => {
-                        return Err(ErrorCode::Unauthorized.because(status.message()));
-                    }
-                    Code::InvalidArgument | Code::OutOfRange | Code::Unimplemented => {
-                        return Err(ErrorCode::InvalidRequest.because(status.message()));
-                    }
-                    _ if since.elapsed() > PATIENCE => return Err(unreachable(status.message())),
-                    _ => tokio::time::sleep(RETRY).await,
-                },
+            let attempt = async {
+                let known = self.client.borrow().clone();
+                let mut client =
+                    if let Some(client) = known { client } else { self.connect().await? };
+                self.client.replace(Some(client.clone()));
+                call(&mut client).await
+            };
+            let status = match tokio::time::timeout(CALL_DEADLINE, attempt).await {
+                Ok(Ok(response)) => return Ok(response.into_inner()),
+                Ok(Err(status)) => status,
+                Err(_) => Status::unavailable("it does not answer"),
+            };
+            match status.code() {
+                Code::PermissionDenied => {
+                    return Err(ErrorCode::Unauthorized.because(status.message()));
+                }
+                Code::InvalidArgument | Code::OutOfRange | Code::Unimplemented => {
+                    return Err(ErrorCode::InvalidRequest.because(status.message()));
+                }
+                _ if since.elapsed() > PATIENCE => return Err(unreachable(status.message())),
+                // A session lasts only a minute.
+                Code::Unauthenticated => _ = self.client.take(),
+                _ => {}
             }
+            tokio::time::sleep(RETRY).await;
         }
     }
 
@@ -89,5 +176,13 @@ impl Server {
             Ok(Response::new((items, refusals)))
         })
         .await
+    }
+
+    pub async fn job(&self, selector: Selector) -> Result<JobView, Refusal> {
+        let query = JobQuery { selectors: vec![selector], ..JobQuery::default() };
+        let (mut jobs, mut refusals) =
+            self.list(async |server| server.jobs(query.clone()).await).await?;
+        jobs.pop()
+            .ok_or_else(|| refusals.pop().unwrap_or_else(|| unreachable("its answer was empty")))
     }
 }

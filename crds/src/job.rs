@@ -50,7 +50,11 @@ pub struct PbsJobSpec {
 #[serde(rename_all = "camelCase")]
 pub struct Submission {
     pub number: JobNumber,
-    pub host: NodeName,
+    /// `None` for a job that came through a kubeconfig.
+    pub host: Option<NodeName>,
+    /// For a job with no user, the namespace whose guest it runs as.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guest_of: Option<String>,
     /// The user's uid on the submit host; a node that disagrees refuses the job.
     pub uid: Option<u32>,
     /// The command line of `qsub`.

@@ -27,6 +27,7 @@ impl Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Reason {
     PolicyMissing,
+    NoGuest,
     NoQueue,
     QueueDisabled,
     QueueFull,

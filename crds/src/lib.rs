@@ -12,6 +12,8 @@ mod job_status;
 mod node;
 mod queue;
 mod server;
+mod session;
+mod template;
 
 pub use condition::Condition;
 pub use definitions::{definitions, to_yaml};
@@ -22,6 +24,8 @@ pub use job_status::{
 pub use node::{IsolationKind, NodeFacts, PbsNode, PbsNodeSpec, PbsNodeStatus};
 pub use queue::{JobCounts, PbsQueue, PbsQueueSpec, PbsQueueStatus};
 pub use server::{PbsServer, PbsServerSpec, PbsServerStatus};
+pub use session::{PbsSession, PbsSessionSpec, Role};
+pub use template::{NodeTemplate, SlotKind};
 
 fn yes() -> bool {
     true

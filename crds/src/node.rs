@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Condition;
 
+pub(crate) const PROPERTY: &str = r"^[A-Za-z0-9][A-Za-z0-9._-]*$";
+
 /// What an administrator says about the node.
 #[derive(CustomResource, Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -16,7 +18,7 @@ use crate::Condition;
     status = "PbsNodeStatus",
     category = "pbs",
     shortname = "pn",
-    doc = "A machine that runs jobs, named as its Node. It is created when the node's agent connects.",
+    doc = "A machine that runs jobs, named as its Node. It is created when a Node matches a template.",
     printcolumn(name = "State", type_ = "string", json_path = ".status.state"),
     printcolumn(name = "NP", type_ = "integer", json_path = ".status.np"),
     printcolumn(name = "Used", type_ = "integer", json_path = ".status.used"),
@@ -26,18 +28,29 @@ use crate::Condition;
     printcolumn(
         name = "Properties",
         type_ = "string",
-        json_path = ".spec.properties",
+        json_path = ".status.properties",
+        priority = 1
+    ),
+    printcolumn(name = "Template", type_ = "string", json_path = ".status.template", priority = 1),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.conditions[0].message",
         priority = 1
     ),
     printcolumn(name = "Note", type_ = "string", json_path = ".spec.note", priority = 1)
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PbsNodeSpec {
-    /// Words that jobs can ask for, as in `nodes=2:ppn=8:ib`.
+    /// Words that jobs can ask for, as in `nodes=2:ppn=8:ib`, besides those of the node's template.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(inner(regex(pattern = r"^[A-Za-z0-9][A-Za-z0-9._-]*$")))]
+    #[schemars(inner(regex(pattern = PROPERTY)))]
     pub properties: Vec<String>,
-    /// Set to true to start no more jobs here. Running jobs go on.
+    /// How many slots to offer, instead of what the template says. More than the machine has is refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub np: Option<u32>,
+    /// Set to true to start no more jobs here, as cordoning the Node does. Running jobs go on.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub offline: bool,
     /// Free text that `pbsnodes` shows, such as why the node is offline.
@@ -51,8 +64,15 @@ pub struct PbsNodeSpec {
 pub struct PbsNodeStatus {
     /// Generation of the spec that this status describes.
     pub observed_generation: i64,
-    /// `free` (also when partly used), or any of `down`, `offline` and `job-exclusive`.
+    /// `free` (also when partly used), or any of `preparing` (no agent has reported yet), `down`,
+    /// `offline` and `job-exclusive`.
     pub state: String,
+    /// The node template that applies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template: Option<String>,
+    /// The properties of the template and of the spec together.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub properties: Vec<String>,
     /// Slots that the node offers to jobs.
     pub np: u64,
     /// Slots that jobs hold. It is written at most every few seconds.
@@ -62,17 +82,17 @@ pub struct PbsNodeStatus {
     /// What the node's agent last reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub facts: Option<NodeFacts>,
-    /// `Ready` while the node's agent is connected.
+    /// `Ready` while the node's agent is connected and its settings can be met.
     pub conditions: Vec<Condition>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeFacts {
-    /// Slots and memory of each NUMA node.
+    /// Cores and memory of each NUMA node, before any are reserved.
     pub domains: Vec<Domain>,
-    /// The kernel's CPUs behind the slots.
-    pub cpus: IndexSet,
+    /// The kernel's CPUs for each core, in order.
+    pub cores: Vec<IndexSet>,
     /// How jobs are confined. Under `affinity` a job can widen its own CPU mask, and its memory is
     /// polled rather than capped.
     pub isolation: IsolationKind,
@@ -86,6 +106,7 @@ pub struct NodeFacts {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum IsolationKind {
+    CgroupV2,
     CgroupV1,
     Affinity,
 }
@@ -93,6 +114,7 @@ pub enum IsolationKind {
 impl IsolationKind {
     pub fn name(self) -> &'static str {
         match self {
+            Self::CgroupV2 => "cgroup-v2",
             Self::CgroupV1 => "cgroup-v1",
             Self::Affinity => "affinity",
         }

@@ -10,6 +10,7 @@ use crate::Condition;
 /// The queue's settings, as `qmgr` calls them.
 #[serde_with::apply(
     Option => #[serde(skip_serializing_if = "Option::is_none")],
+    Vec => #[serde(default, skip_serializing_if = "Vec::is_empty")],
     ResourceList => #[serde(default, skip_serializing_if = "ResourceList::is_empty")],
 )]
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +59,13 @@ pub struct PbsQueueSpec {
     /// Seconds between SIGTERM and SIGKILL when a job is ended. Defaults to the server's value.
     #[schemars(range(max = 3600))]
     pub kill_delay: Option<u32>,
+    /// If set, the Unix users who may use the queue. `guest` stands for every guest, and `-name`
+    /// shuts one user out.
+    pub acl_users: Vec<String>,
+    /// If set, a job's user must also be in one of these groups. The node checks this at launch.
+    pub acl_groups: Vec<String>,
+    /// If set, the queue takes jobs only from `qsub` on these nodes. `-name` shuts one node out.
+    pub acl_hosts: Vec<String>,
 }
 
 impl PbsQueue {

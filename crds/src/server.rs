@@ -5,7 +5,7 @@ use pbs_syntax::ResourceList;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Condition;
+use crate::{Condition, NodeTemplate};
 
 /// The server's settings, as `qmgr` calls them.
 #[serde_with::apply(
@@ -40,8 +40,14 @@ pub struct PbsServerSpec {
     /// Seconds between SIGTERM and SIGKILL when a job is ended. Defaults to 2.
     #[schemars(range(max = 3600))]
     pub kill_delay: Option<u32>,
-    /// Unix users who may see and delete any job from a submit host. Root there always may.
+    /// Unix users who, on a submit host, may list and delete any job and read the output of
+    /// guests. Root there is always a manager.
     pub managers: Vec<String>,
+    /// Unix users who, on a submit host, may list and delete any job.
+    pub operators: Vec<String>,
+    /// If set, the Unix users who may submit jobs. `guest` stands for every guest, and `-name`
+    /// shuts one user out.
+    pub acl_users: Vec<String>,
     /// Nodes, by name, whose users may run the PBS commands. Any other node speaks only for users
     /// who have a job running on it.
     pub submit_hosts: Vec<String>,
@@ -50,6 +56,9 @@ pub struct PbsServerSpec {
     /// Whether `qstat` lists other users' jobs. Their variables and arguments stay hidden.
     #[serde(default)]
     pub query_other_jobs: bool,
+    /// Which Nodes join, and what they offer. The first template that selects a Node applies. A
+    /// Node that none selects runs no jobs, unless there are no templates at all.
+    pub node_templates: Vec<NodeTemplate>,
 }
 
 impl Default for PbsServerSpec {
@@ -61,6 +70,9 @@ impl Default for PbsServerSpec {
             resources_max: ResourceList::default(),
             kill_delay: None,
             managers: Vec::new(),
+            operators: Vec::new(),
+            acl_users: Vec::new(),
+            node_templates: Vec::new(),
             submit_hosts: Vec::new(),
             system_users: Vec::new(),
             query_other_jobs: false,

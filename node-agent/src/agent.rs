@@ -1,12 +1,22 @@
 //! The agent's main loop: the node's runs, and the orders that concern them.
 
-use std::{collections::HashMap, convert::Infallible, error::Error, io, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    error::Error,
+    io,
+    net::Ipv4Addr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use futures::future::OptionFuture;
 use pbs_protocol::{Hello, JobContext, KnownRun, Launch, Order, OutputChunk, Report};
 use pbs_supervisor::{Command, ReadReply, record};
 use pbs_syntax::{Cause, NodeName, Outcome, RunId, RunState, Slice, Stream};
 use tokio::{
     io::AsyncReadExt,
+    net::TcpListener,
     sync::{mpsc, watch},
 };
 
@@ -18,6 +28,8 @@ use crate::{
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
+/// Longer than a kubelet takes a container for crashing, so the restart comes without delay.
+const STRANDED_AFTER: Duration = Duration::from_secs(15 * 60);
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Reports = mpsc::UnboundedSender<Report>;
@@ -68,23 +80,25 @@ impl Agent {
         tokio::spawn(relay.follow(launch));
     }
 
-    pub async fn obey(mut self, operator: &Operator) -> Infallible {
-        let mut pause = FIRST_RETRY;
-        loop {
-            let Err(error) = self.session(operator, &mut pause).await;
-            tracing::warn!(
-                error = crate::operator::chain(error.as_ref()),
-                "no connection to the operator"
-            );
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(LONGEST_RETRY);
+    /// Returns when the operator has been out of reach for a long time.
+    pub async fn obey(mut self, operator: &Operator, ready_port: Option<u16>) {
+        let (mut last_contact, mut last_error) = (Instant::now(), String::new());
+        while last_contact.elapsed() < STRANDED_AFTER {
+            let Err(error) = self.session(operator, ready_port, &mut last_contact).await;
+            let error = crate::operator::chain(error.as_ref());
+            if error != std::mem::replace(&mut last_error, error.clone()) {
+                tracing::warn!(error, "no connection to the operator");
+            }
+            tokio::time::sleep((last_contact.elapsed() / 4).clamp(FIRST_RETRY, LONGEST_RETRY))
+                .await;
         }
     }
 
     async fn session(
         &mut self,
         operator: &Operator,
-        pause: &mut Duration,
+        ready_port: Option<u16>,
+        last_contact: &mut Instant,
     ) -> Result<Infallible, Box<dyn Error>> {
         let (reports, mut orders) = operator.attach().await?;
         let Some(Order::Welcome { term, node }) = orders.message().await? else {
@@ -102,10 +116,22 @@ impl Agent {
         }
         reports.send(Report::Hello(self.hello()?))?;
         tracing::info!(%node, term, "connected to the operator");
-        *pause = FIRST_RETRY;
+        // The probe only connects, so a full backlog is all that accepting must prevent.
+        let listen = |port| {
+            std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+                .inspect_err(|error| tracing::warn!(port, %error, "cannot open the ready port"))
+        };
+        let ready = ready_port
+            .and_then(|port| listen(port).ok())
+            .filter(|ready| ready.set_nonblocking(true).is_ok());
+        let ready = ready.map(TcpListener::from_std).transpose()?;
         loop {
             tokio::select! {
-                order = orders.message() => self.carry_out(order?.ok_or("the operator hung up")?, &node, &reports),
+                order = orders.message() => {
+                    *last_contact = Instant::now();
+                    self.carry_out(order?.ok_or("the operator hung up")?, &node, &reports);
+                }
+                Some(Ok(_)) = OptionFuture::from(ready.as_ref().map(TcpListener::accept)) => {}
                 Some((id, state)) = self.states.recv() => {
                     if let Some(run) = self.runs.get_mut(&id) {
                         run.state = state.clone();
@@ -170,7 +196,9 @@ impl Agent {
 
     /// The node is the last judge of whether cores are free.
     fn holder_of(&self, wanted: &Slice) -> Option<RunId> {
-        let overlaps = |held: &Slice| !held.cores.intersection(&wanted.cores).is_empty();
+        let overlaps = |held: &Slice| {
+            held.threads != wanted.threads || !held.cores.intersection(&wanted.cores).is_empty()
+        };
         let mut live = self.runs.iter().filter(|(_, run)| !matches!(run.state, RunState::Ended(_)));
         live.find(|(_, run)| run.slice.as_ref().is_some_and(overlaps)).map(|(id, _)| *id)
     }

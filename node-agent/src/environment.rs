@@ -61,7 +61,7 @@ pub fn add_run(
     // A command has no profile to set its PATH, and its user meant the program that they see.
     let submitters_path = env.get("PBS_O_PATH").filter(|_| job.options.script.is_none()).cloned();
     let path = submitters_path
-        .unwrap_or_else(|| format!("{}:{SYSTEM_PATH}", settings.commands_dir.display()));
+        .unwrap_or_else(|| format!("{}:{SYSTEM_PATH}", settings.commands_dir().display()));
     env.entry("PATH".to_owned()).or_insert(path);
 
     set(env, pbs_protocol::SOCKET_VARIABLE, settings.socket.display());

@@ -3,6 +3,7 @@
 use std::{
     io,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering},
 };
 
 use pbs_crds::{IsolationKind, NodeFacts};
@@ -15,6 +16,7 @@ use crate::{
     Settings,
     accounts::{Accounts, LookupError},
     environment::{self, Environment},
+    install,
     spawner::Spawner,
     spool::{Spool, private_directory},
     topology::Topology,
@@ -24,6 +26,8 @@ pub struct Host {
     settings: Settings,
     topology: Topology,
     pool: Pool,
+    /// The limit last set on the pool.
+    pool_memory: AtomicU64,
     pub spool: Spool,
     pub spawner: Spawner,
     pub accounts: Accounts,
@@ -41,18 +45,37 @@ pub fn decline(cause: impl ToString) -> Outcome {
 
 impl Host {
     pub fn open(settings: Settings) -> io::Result<Self> {
-        let spool = Spool::open(&settings.state_dir)?;
-        let mask = sched_getaffinity(None)?;
-        let allowed: IndexSet =
-            (0..CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu)).map(|cpu| cpu as u32).collect();
-        let mut topology = Topology::discover(Path::new("/"), &allowed)?;
-        if let Some(share) = settings.share {
-            topology = topology.share(share);
-        }
-        let pool = Pool::named(&settings.cgroup);
-        pool.create(&topology.cpus(), &topology.numa_nodes(), topology.memory())?;
-        let spawner = Spawner::new(settings.state_dir.clone());
-        Ok(Self { settings, topology, pool, spool, spawner, accounts: Accounts::default() })
+        let spool = Spool::open(&settings.places.state_dir)?;
+        let (pool, topology) = match &settings.sandbox {
+            Some(sandbox) => {
+                let mask = sched_getaffinity(None)?;
+                let own: IndexSet = (0..CpuSet::MAX_CPU)
+                    .filter(|cpu| mask.is_set(*cpu))
+                    .map(|cpu| cpu as u32)
+                    .collect();
+                (
+                    Pool::named(&sandbox.cgroup),
+                    Topology::discover(Path::new("/"), &own)?.share(sandbox.share),
+                )
+            }
+            None => {
+                install::install(&settings.places)?;
+                let pool = Pool::of_host()?;
+                let topology = Topology::discover(Path::new("/"), &pool.host_cpus()?)?;
+                (pool, topology)
+            }
+        };
+        pool.create(&topology.cpus(), &topology.numa_nodes())?;
+        let spawner = Spawner::new(settings.places.state_dir.clone());
+        Ok(Self {
+            settings,
+            topology,
+            pool,
+            pool_memory: AtomicU64::default(),
+            spool,
+            spawner,
+            accounts: Accounts::default(),
+        })
     }
 
     pub fn facts(&self) -> NodeFacts {
@@ -60,8 +83,9 @@ impl Host {
         let uname = [uname.sysname(), uname.nodename(), uname.release(), uname.machine()];
         NodeFacts {
             domains: self.topology.domains(),
-            cpus: self.topology.cpus(),
+            cores: self.topology.cores(),
             isolation: match self.pool {
+                Pool::CgroupV2(_) => IsolationKind::CgroupV2,
                 Pool::CgroupV1(_) => IsolationKind::CgroupV1,
                 Pool::Affinity => IsolationKind::Affinity,
             },
@@ -72,11 +96,17 @@ impl Host {
 
     /// The task for a launch, or the outcome of one that cannot be carried out.
     pub async fn task(&self, launch: Launch) -> Result<Task, Outcome> {
-        let Launch { run, job, slice, script } = launch;
+        let Launch { run, job, slice, pool_memory, acl_groups, script } = launch;
+        if self.pool_memory.load(Ordering::Relaxed) != pool_memory.0 {
+            // A lower limit must not kill the jobs that are running; it waits for a later launch.
+            let is_set = self.pool.limit_memory(pool_memory).map_err(decline)?;
+            self.pool_memory.store(if is_set { pool_memory.0 } else { 0 }, Ordering::Relaxed);
+        }
         let located = self.topology.locate(&slice);
         let (cpus, numa_nodes) =
             located.ok_or_else(|| decline(format!("it has no slots {}", slice.cores)))?;
         let account = self.account(&job, &slice.node).await?;
+        self.check_groups(&account, &acl_groups).await?;
         let directory = self.spool.run_directory(run);
         let program = script
             .map(|script| self.program(&job, script, account, &slice.node, &directory))
@@ -115,13 +145,32 @@ impl Host {
             }
         };
         let mut account = match &job.run_as {
-            RunAs::Guest { namespace } => {
-                let stand_in =
-                    self.accounts.user(&self.settings.guest_account).await.map_err(decline)?;
-                Account {
-                    home: self.spool.guest_home(namespace),
+            RunAs::Guest(guest) => {
+                let home = self.spool.guest_home(guest);
+                let own = Account {
+                    name: "guest".to_owned(),
+                    uid: guest.uid,
+                    gid: guest.uid,
+                    groups: Vec::new(),
+                    home,
                     shell: "/bin/sh".into(),
-                    ..stand_in
+                };
+                match &self.settings.sandbox {
+                    Some(sandbox) => Account {
+                        home: own.home,
+                        shell: own.shell,
+                        ..self.accounts.user(&sandbox.guest_account).await.map_err(decline)?
+                    },
+                    None => match self.accounts.user(&guest.uid.to_string()).await {
+                        Err(LookupError::Unknown) => own,
+                        Err(error) => return Err(decline(error)),
+                        Ok(user) => {
+                            return Err(refuse(format!(
+                                "the guest's uid {} is {}'s on {node}",
+                                guest.uid, user.name
+                            )));
+                        }
+                    },
                 }
             }
             RunAs::User { name, uid, may_be_system } => {
@@ -156,6 +205,22 @@ impl Host {
             }
         }
         Ok(account)
+    }
+
+    async fn check_groups(&self, account: &Account, acl: &[String]) -> Result<(), Outcome> {
+        for group in acl {
+            match self.accounts.group(group).await {
+                Ok(gid) if account.groups.contains(&gid) => return Ok(()),
+                Ok(_) | Err(LookupError::Unknown) => {}
+                Err(error) => return Err(decline(error)),
+            }
+        }
+        let objection = format!(
+            "group ACL rejected {}: the queue is for the groups {}; pick another queue",
+            account.name,
+            acl.join(", ")
+        );
+        if acl.is_empty() { Ok(()) } else { Err(refuse(objection)) }
     }
 
     fn output_file(
@@ -205,9 +270,15 @@ impl Host {
         env.insert("SHELL".to_owned(), shell.display().to_string());
         let work_dir = PathBuf::from(&env["PBS_O_WORKDIR"]);
         let (exec, default_start) = match options.script.clone() {
-            Some(text) => {
-                (Exec::Script { shell, text, args: options.args.clone() }, account.home.clone())
-            }
+            Some(text) => (
+                Exec::Script {
+                    shell,
+                    text,
+                    args: options.args.clone(),
+                    commands_dir: self.settings.commands_dir(),
+                },
+                account.home.clone(),
+            ),
             None => (Exec::Command(options.command.clone()), work_dir.clone()),
         };
         Ok(Program {

@@ -8,6 +8,7 @@ mod accounts;
 mod agent;
 mod environment;
 mod host;
+mod install;
 mod operator;
 mod run;
 mod socket;
@@ -15,41 +16,62 @@ mod spawner;
 mod spool;
 mod topology;
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{io, net::IpAddr, path::PathBuf, sync::Arc};
 
+pub use install::{Places, clean_host, place_commands};
 pub use spool::take_apart;
 
-use crate::{host::Host, operator::Operator};
+use crate::{host::Host, install::Pod, operator::Operator};
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Settings {
-    /// URL of the operator
+    /// Address of the operator
     #[arg(long)]
-    pub operator: String,
+    operator: IpAddr,
     /// File with the certificate that vouches for the operator
     #[arg(long)]
-    pub ca_file: PathBuf,
+    ca_file: PathBuf,
     /// File with this node's service account token
     #[arg(long)]
-    pub token_file: PathBuf,
-    /// Directory for job records, scripts and guests' files
-    #[arg(long)]
-    pub state_dir: PathBuf,
+    token_file: PathBuf,
+    #[command(flatten)]
+    places: Places,
     /// Socket for the PBS commands
     #[arg(long, default_value = pbs_protocol::DEFAULT_SOCKET)]
-    pub socket: PathBuf,
-    /// Directory of the PBS commands, for the jobs' PATH
+    socket: PathBuf,
+    /// Loopback port to keep open while connected to the operator
     #[arg(long)]
-    pub commands_dir: PathBuf,
+    ready_port: Option<u16>,
+    #[command(flatten)]
+    sandbox: Option<SandboxNode>,
+}
+
+/// With these the agent is a plain process that shares its machine. Without them it is a
+/// privileged pod that has a host to itself.
+#[derive(Debug, Clone, clap::Args)]
+#[command(next_help_heading = "As a node of a sandbox")]
+#[group(requires_all = ["share", "cgroup", "commands_dir", "guest_account"])]
+struct SandboxNode {
+    /// This node's part of the machine: POSITION/NODES:CORES
+    #[arg(long, required = false)]
+    share: topology::Share,
     /// Name of the jobs' cgroup, below the agent's own
-    #[arg(long)]
-    pub cgroup: String,
-    /// Be one of several nodes on this machine: POSITION/NODES:CORES
-    #[arg(long)]
-    pub share: Option<topology::Share>,
+    #[arg(long, required = false)]
+    cgroup: String,
+    /// Directory of this program and the PBS commands
+    #[arg(long, required = false)]
+    commands_dir: PathBuf,
     /// Account that stands in for every guest
-    #[arg(long)]
-    pub guest_account: String,
+    #[arg(long, required = false)]
+    guest_account: String,
+}
+
+impl Settings {
+    fn commands_dir(&self) -> PathBuf {
+        self.sandbox
+            .as_ref()
+            .map_or_else(|| self.places.commands(), |sandbox| sandbox.commands_dir.clone())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,19 +80,33 @@ pub enum Error {
     Host(&'static str, #[source] io::Error),
     #[error("the supervisors' spawner ended")]
     SpawnerEnded,
+    #[error(
+        "the operator has been out of reach for long; starting again, in case its address has changed"
+    )]
+    Stranded,
 }
 
-/// Runs until something on the host fails that a restart may mend.
-pub async fn run(settings: Settings) -> Result<(), Error> {
+/// Runs until something fails that a restart may mend. Call it before any thread is started.
+pub async fn run(mut settings: Settings) -> Result<(), Error> {
     let failed = |what| move |error| Error::Host(what, error);
+    let pod = settings
+        .sandbox
+        .is_none()
+        .then(Pod::leave)
+        .transpose()
+        .map_err(failed("enter the host; the pod must be privileged, with hostPID"))?;
+    if let Some(pod) = &pod {
+        (settings.ca_file, settings.token_file) =
+            (pod.path_to(&settings.ca_file), pod.path_to(&settings.token_file));
+    }
     let host = Arc::new(Host::open(settings.clone()).map_err(failed("set the node up"))?);
-    let mut spawner = host.spawner.start().map_err(failed("start the spawner"))?;
+    let mut spawner = host.spawner.start(&settings).map_err(failed("start the spawner"))?;
     let operator = Arc::new(Operator::new(&settings));
     let listener = socket::listen(&settings.socket).map_err(failed("open the local socket"))?;
     let agent = agent::Agent::adopt(host.clone()).map_err(failed("read the job records"))?;
     tokio::select! {
         never = socket::serve(listener, host, operator.clone()) => match never {},
-        never = agent.obey(&operator) => match never {},
+        () = agent.obey(&operator, settings.ready_port) => Err(Error::Stranded),
         _ = spawner.wait() => Err(Error::SpawnerEnded),
     }
 }

@@ -1,9 +1,9 @@
 //! The agent's connection to the operator: TLS one way, and the node's token the other.
 
-use std::{error::Error, fs, path::PathBuf, sync::Mutex, time::Duration};
+use std::{error::Error, fs, net::SocketAddr, path::PathBuf, sync::Mutex, time::Duration};
 
 use http::{HeaderMap, header::AUTHORIZATION};
-use pbs_protocol::{OPERATOR_NAME, Order, Report, agents_client::AgentsClient};
+use pbs_protocol::{GRPC_PORT, OPERATOR_NAME, Order, Report, agents_client::AgentsClient};
 use pbs_supervisor::at;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -28,7 +28,8 @@ pub struct Operator {
 
 impl Operator {
     pub fn new(settings: &Settings) -> Self {
-        let Settings { operator: url, ca_file, token_file, .. } = settings.clone();
+        let Settings { operator, ca_file, token_file, .. } = settings.clone();
+        let url = format!("https://{}", SocketAddr::new(operator, GRPC_PORT));
         Self { url, ca_file, token_file, channel: Mutex::default() }
     }
 

@@ -3,13 +3,15 @@
 use std::{
     collections::BTreeMap,
     io,
-    os::{fd::OwnedFd, unix::process::CommandExt},
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use pbs_supervisor::{Command, Request, Task, line, socket_in};
 use tokio::{io::AsyncWriteExt, net::UnixStream, process::Child, sync::Mutex};
+
+use crate::{Settings, install::PROGRAM};
 
 /// How long a supervisor is kept for another run.
 const LINGER: Duration = Duration::from_secs(1);
@@ -30,12 +32,16 @@ impl Spawner {
         Self { directory, idle: Mutex::default() }
     }
 
-    pub fn start(&self) -> io::Result<Child> {
+    pub fn start(&self, settings: &Settings) -> io::Result<Child> {
         let (_handle, socket) = socket_in(&self.directory)?;
         // Whoever can connect can run anything as anyone.
         let listener = crate::socket::bind_with_mode(&socket, 0o600)?;
-        let mut command = std::process::Command::new("/proc/self/exe");
-        command.arg0("kube-pbs").arg("supervisor").env_clear().stdin(OwnedFd::from(listener));
+        let mut command = std::process::Command::new(settings.commands_dir().join(PROGRAM));
+        command
+            .arg("supervisor")
+            .args(settings.sandbox.is_none().then(|| settings.places.keeper()))
+            .env_clear()
+            .stdin(OwnedFd::from(listener));
         pbs_supervisor::die_with_parent(&mut command);
         tokio::process::Command::from(command).spawn()
     }

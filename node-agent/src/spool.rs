@@ -8,6 +8,7 @@ use std::{
     str::FromStr,
 };
 
+use pbs_protocol::Guest;
 use pbs_supervisor::{Account, Pool, at};
 use pbs_syntax::RunId;
 use uuid::Uuid;
@@ -58,8 +59,8 @@ impl Spool {
         self.list(RUNS)
     }
 
-    pub fn guest_home(&self, namespace: &str) -> PathBuf {
-        self.root.join(GUEST_HOMES).join(namespace)
+    pub fn guest_home(&self, guest: &Guest) -> PathBuf {
+        self.root.join(GUEST_HOMES).join(&guest.key)
     }
 
     /// Where a guest job's output stays until the job is deleted.
@@ -99,9 +100,13 @@ pub fn private_directory(path: &Path, account: &Account) -> io::Result<()> {
     at(path, lchown(path, Some(account.uid), None))
 }
 
-/// Ends a stopped agent's jobs and removes their cgroups.
+pub fn runs_in(state_dir: &Path) -> PathBuf {
+    state_dir.join(RUNS)
+}
+
+/// Ends a stopped sandbox agent's jobs and removes their cgroups.
 pub fn take_apart(state_dir: &Path, cgroup: &str, message: &str) -> io::Result<()> {
-    let runs = state_dir.join(RUNS);
+    let runs = runs_in(state_dir);
     if runs.exists() {
         pbs_supervisor::end_every_run(&runs, message)?;
     }

@@ -36,7 +36,7 @@ struct Slot {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Topology {
     slots: Vec<Slot>,
-    /// The kernel's number of each NUMA node, and the memory that jobs may have of it.
+    /// The kernel's number of each NUMA node, and its memory.
     numa: Vec<(u32, Size)>,
     pub message: Option<String>,
 }
@@ -85,11 +85,7 @@ impl Topology {
         }
         slots.sort_by_key(|slot| slot.domain);
 
-        // A sixteenth stays with the kernel and the daemons, so that a full pool kills only jobs.
-        let numa = numa_nodes
-            .iter()
-            .map(|(id, _, bytes)| (*id, Size(bytes - bytes / 16).roughly()))
-            .collect();
+        let numa = numa_nodes.iter().map(|(id, _, bytes)| (*id, Size(*bytes).roughly())).collect();
         Ok(Self { slots, numa, message: None })
     }
 
@@ -134,17 +130,25 @@ impl Topology {
         self.numa.iter().map(|(id, _)| *id).collect()
     }
 
-    pub fn memory(&self) -> Size {
-        Size(self.numa.iter().map(|(_, memory)| memory.0).sum())
+    pub fn cores(&self) -> Vec<IndexSet> {
+        self.slots.iter().map(|slot| slot.cpus.clone()).collect()
     }
 
     /// The CPUs and NUMA nodes behind a slice, or `None` if it names a slot that is not here.
     pub fn locate(&self, slice: &Slice) -> Option<(IndexSet, IndexSet)> {
-        let slots = slice
-            .cores
-            .iter()
-            .map(|slot| self.slots.get(slot as usize))
-            .collect::<Option<Vec<_>>>()?;
+        let cpus = match slice.threads {
+            true => {
+                Some(slice.cores.clone()).filter(|cpus| cpus.intersection(&self.cpus()) == *cpus)?
+            }
+            false => {
+                let slots = slice
+                    .cores
+                    .iter()
+                    .map(|slot| self.slots.get(slot as usize))
+                    .collect::<Option<Vec<_>>>()?;
+                slots.iter().flat_map(|slot| slot.cpus.iter()).collect()
+            }
+        };
         let charged = slice
             .memory
             .iter()
@@ -158,10 +162,7 @@ impl Topology {
             .iter()
             .enumerate()
             .filter(|(domain, _)| !slice.bounded || charged.contains(domain));
-        Some((
-            slots.iter().flat_map(|slot| slot.cpus.iter()).collect(),
-            numa.map(|(_, (id, _))| *id).collect(),
-        ))
+        Some((cpus, numa.map(|(_, (id, _))| *id).collect()))
     }
 }
 
@@ -196,8 +197,14 @@ mod tests {
 
     fn locate(topology: &Topology, cores: &str, bounded: bool) -> Option<String> {
         let memory = vec![Size(0), Size(1 << 30)];
-        let slice =
-            Slice { node: "n".into(), cores: cores.parse().unwrap(), memory, bounded, ranks: 1 };
+        let slice = Slice {
+            node: "n".into(),
+            cores: cores.parse().unwrap(),
+            threads: false,
+            memory,
+            bounded,
+            ranks: 1,
+        };
         topology.locate(&slice).map(|(cpus, numa)| format!("{cpus} on {numa}"))
     }
 
@@ -206,7 +213,7 @@ mod tests {
         let topology = two_sockets();
         assert_eq!(
             topology.domains()[1],
-            Domain { cores: "2-3".parse().unwrap(), memory: Size(15 << 30) }
+            Domain { cores: "2-3".parse().unwrap(), memory: Size(16 << 30) }
         );
         assert_eq!(locate(&topology, "2", true).unwrap(), "1,5 on 1");
         assert_eq!(locate(&topology, "2", false).unwrap(), "1,5 on 0-1");
@@ -217,8 +224,8 @@ mod tests {
     fn a_sandbox_node_says_when_its_cores_are_shared() {
         let apart = two_sockets().share("1/2:2".parse().unwrap());
         assert_eq!(
-            (apart.cpus().to_string(), apart.memory(), apart.message),
-            ("1,3,5,7".into(), Size(15 << 30), None)
+            (apart.cpus().to_string(), apart.domains()[0].memory, apart.message),
+            ("1,3,5,7".into(), Size(8 << 30), None)
         );
         assert!(
             two_sockets()

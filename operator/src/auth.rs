@@ -1,13 +1,20 @@
-//! Finding out who calls: the node from its token, and the user from that node's word.
+//! Finding out who calls: a node from its token and a user from that node's word, or the holder of
+//! a kubeconfig from the session that they made.
 
 use std::{
     collections::HashMap,
+    convert::Infallible,
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
-use kube::{Api, Client, api::PostParams};
-use pbs_protocol::{AGENT_ACCOUNT, CALLER_HEADER, OPERATOR_NAME};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, ListParams, PostParams},
+};
+use pbs_crds::PbsSession;
+use pbs_protocol::{AGENT_ACCOUNT, CALLER_HEADER, OPERATOR_NAME, SESSION_HEADER};
 use pbs_syntax::NodeName;
 use tokio::sync::Mutex;
 use tonic::{Status, metadata::MetadataMap};
@@ -15,23 +22,65 @@ use tonic::{Status, metadata::MetadataMap};
 use crate::{effects::call, state::Caller};
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
-/// How long a token that was good is taken for good without asking again.
+/// How long a credential that was good is taken for good without asking again.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
+/// How long a session may wait to be presented. It allows for clocks that disagree.
+const SESSION_LIFE: Duration = Duration::from_secs(300);
+
+/// What secrets were lately found to stand for.
+struct Recent<T>(Mutex<HashMap<String, (T, Instant)>>);
+
+impl<T: Clone> Recent<T> {
+    async fn get_or(
+        &self,
+        secret: &str,
+        find_out: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Status> {
+        if let Some((known, _)) =
+            self.0.lock().await.get(secret).filter(|(_, since)| since.elapsed() < TRUSTED_FOR)
+        {
+            return Ok(known.clone());
+        }
+        let found = find_out.await?;
+        let mut known = self.0.lock().await;
+        known.retain(|_, (_, since)| since.elapsed() < TRUSTED_FOR);
+        known.insert(secret.to_owned(), (found.clone(), Instant::now()));
+        Ok(found)
+    }
+}
 
 pub struct Authenticator {
-    reviews: Api<TokenReview>,
+    client: Client,
     agent_user: String,
-    known: Mutex<HashMap<String, (NodeName, Instant)>>,
+    nodes: Recent<NodeName>,
+    sessions: Recent<Caller>,
 }
 
 fn header<'a>(metadata: &'a MetadataMap, name: &str) -> Option<&'a str> {
     str::from_utf8(metadata.get(name)?.as_encoded_bytes()).ok()
 }
 
+fn unchecked(error: kube::Error) -> Status {
+    Status::unavailable(format!("cannot check the caller with the API server: {error}"))
+}
+
+/// When the session was made, if that is not too long ago.
+fn fresh_since(session: &PbsSession) -> Option<Timestamp> {
+    session
+        .creation_timestamp()
+        .map(|time| time.0)
+        .filter(|since| Timestamp::now() < *since + SESSION_LIFE)
+}
+
 impl Authenticator {
     pub fn new(client: Client, namespace: &str) -> Self {
         let agent_user = format!("system:serviceaccount:{namespace}:{AGENT_ACCOUNT}");
-        Self { reviews: Api::all(client), agent_user, known: Mutex::default() }
+        Self {
+            client,
+            agent_user,
+            nodes: Recent(Mutex::default()),
+            sessions: Recent(Mutex::default()),
+        }
     }
 
     /// A caller never names its node; the API server says which one its token is bound to.
@@ -39,31 +88,36 @@ impl Authenticator {
         let token =
             header(metadata, "authorization").and_then(|value| value.strip_prefix("Bearer "));
         let token = token.ok_or_else(|| Status::unauthenticated("the call has no token"))?;
-        if let Some((node, _)) =
-            self.known.lock().await.get(token).filter(|(_, since)| since.elapsed() < TRUSTED_FOR)
-        {
-            return Ok(node.clone());
-        }
+        self.nodes.get_or(token, self.review(token)).await
+    }
 
+    pub async fn caller(&self, metadata: &MetadataMap) -> Result<Caller, Status> {
+        if let Some(secret) = header(metadata, SESSION_HEADER) {
+            return self.sessions.get_or(secret, self.redeem(secret)).await;
+        }
+        let node = self.node(metadata).await?;
+        let named = header(metadata, CALLER_HEADER).and_then(|value| value.split_once(':'));
+        let caller = named.and_then(|(uid, user)| {
+            Some(Caller::Local { node, uid: uid.parse().ok()?, user: user.to_owned() })
+        });
+        caller.ok_or_else(|| Status::unauthenticated("the call names no user"))
+    }
+
+    async fn review(&self, token: &str) -> Result<NodeName, Status> {
         let spec = TokenReviewSpec {
             token: Some(token.to_owned()),
             audiences: Some(vec![OPERATOR_NAME.to_owned()]),
         };
-        let review = call(
-            self.reviews
-                .create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() }),
-        )
-        .await;
-        let status = review
-            .map_err(|error| Status::unavailable(format!("cannot check the token: {error}")))?
-            .status
-            .unwrap_or_default();
+        let review = TokenReview { spec, ..TokenReview::default() };
+        let review =
+            call(Api::all(self.client.clone()).create(&PostParams::default(), &review)).await;
+        let status = review.map_err(unchecked)?.status.unwrap_or_default();
         let is_for_us = status.authenticated == Some(true)
             && status.audiences.iter().flatten().any(|audience| audience == OPERATOR_NAME);
         let agent = status
             .user
             .filter(|user| is_for_us && user.username.as_ref() == Some(&self.agent_user));
-        let node: NodeName = agent
+        agent
             .and_then(|user| user.extra?.remove(NODE_CLAIM)?.pop())
             .as_deref()
             .map(Into::into)
@@ -72,20 +126,35 @@ impl Authenticator {
                     "the token must be {}'s, bound to a node, for {OPERATOR_NAME}",
                     self.agent_user
                 ))
-            })?;
-
-        let mut known = self.known.lock().await;
-        known.retain(|_, (_, since)| since.elapsed() < TRUSTED_FOR);
-        known.insert(token.to_owned(), (node.clone(), Instant::now()));
-        Ok(node)
+            })
     }
 
-    pub async fn caller(&self, metadata: &MetadataMap) -> Result<Caller, Status> {
-        let node = self.node(metadata).await?;
-        let named = header(metadata, CALLER_HEADER).and_then(|value| value.split_once(':'));
-        let caller = named.and_then(|(uid, user)| {
-            Some(Caller { node, uid: uid.parse().ok()?, user: user.to_owned() })
+    async fn redeem(&self, secret: &str) -> Result<Caller, Status> {
+        let (sessions, name) =
+            (Api::<PbsSession>::all(self.client.clone()), PbsSession::name_for(secret));
+        let session = call(sessions.get_opt(&name)).await.map_err(unchecked)?;
+        let caller = session.and_then(|session| {
+            Some(Caller::Remote { since: fresh_since(&session)?, claims: session.spec })
         });
-        caller.ok_or_else(|| Status::unauthenticated("the call names no user"))
+        let caller = caller
+            .ok_or_else(|| Status::unauthenticated("the session is unknown or has run out"))?;
+        tokio::spawn(async move {
+            call(sessions.delete(&name, &DeleteParams::default())).await.is_ok()
+        });
+        Ok(caller)
+    }
+
+    /// Deletes the sessions that nobody presented.
+    pub async fn sweep(&self) -> Infallible {
+        let sessions = Api::<PbsSession>::all(self.client.clone());
+        loop {
+            tokio::time::sleep(SESSION_LIFE).await;
+            let listed = call(sessions.list(&ListParams::default().limit(5000))).await;
+            for session in
+                listed.into_iter().flatten().filter(|session| fresh_since(session).is_none())
+            {
+                let _ = call(sessions.delete(&session.name_any(), &DeleteParams::default())).await;
+            }
+        }
     }
 }

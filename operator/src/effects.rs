@@ -3,7 +3,9 @@
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use http::{HeaderValue, header::ACCEPT};
-use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::{
+    api::core::v1::ObjectReference, apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use kube::{
     Api, Client, Resource,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
@@ -111,11 +113,25 @@ impl Writer {
             }
             Effect::DeleteJob(key) => self.delete(&key).await,
             Effect::ReserveNumbers(until) => {
-                insist("reserve job numbers", || self.ledger.reserve(until)).await;
+                insist("reserve job numbers", || self.ledger.reserve_numbers(until)).await;
                 self.state.tell(move |state| state.numbers_reserved(until)).await;
             }
-            Effect::CreateNode(name) => {
-                let node = PbsNode::new(name.as_str(), Default::default());
+            Effect::ReserveGuest(namespace) => {
+                let uid =
+                    insist("reserve a guest's uid", || self.ledger.reserve_guest(&namespace)).await;
+                self.state.tell(move |state| state.set_guest(namespace, uid)).await;
+            }
+            Effect::CreateNode(name, owner) => {
+                let mut node = PbsNode::new(name.as_str(), Default::default());
+                let (api_version, kind) = ("v1".to_owned(), "Node".to_owned());
+                let owner = owner.map(|uid| OwnerReference {
+                    api_version,
+                    kind,
+                    name: name.to_string(),
+                    uid,
+                    ..Default::default()
+                });
+                node.metadata.owner_references = owner.map(|owner| vec![owner]);
                 log_failure(
                     "create a PbsNode",
                     call(Api::all(self.client).create(&PostParams::default(), &node)).await,

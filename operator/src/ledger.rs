@@ -1,5 +1,7 @@
-//! The ledger: a ConfigMap with the next free job number and the number of the last term of office.
-//! No chart owns it, so it outlives an uninstall and numbers never repeat.
+//! The ledger: a ConfigMap with the last term of office, the next free job number and the guests'
+//! uids. No chart owns it, so it outlives an uninstall and none of them is ever given twice.
+
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client, api::PostParams};
@@ -9,46 +11,84 @@ use crate::{effects::call, state::NUMBER_BLOCK};
 const NAME: &str = "kube-pbs-ledger";
 const TERM: &str = "term";
 const NEXT_NUMBER: &str = "nextJobNumber";
+/// Followed by a namespace's UID.
+const GUEST: &str = "guest.";
+/// Above the ranges that systemd, FreeIPA's defaults and user namespaces start from, and below 2^31.
+const FIRST_GUEST_UID: u64 = 2_100_000_000;
+
+type Entries = BTreeMap<String, u64>;
 
 pub struct Ledger {
     api: Api<ConfigMap>,
     pub term: u64,
 }
 
+/// What a new leader starts from.
+pub struct Opening {
+    /// The first of a block of numbers that is reserved for it.
+    pub first_number: u64,
+    pub guests: Vec<(String, u32)>,
+}
+
+fn guests(entries: &Entries) -> impl Iterator<Item = (&str, u64)> {
+    entries.iter().filter_map(|(key, uid)| Some((key.strip_prefix(GUEST)?, *uid)))
+}
+
 impl Ledger {
-    /// Starts a term, and returns the first number of a block that is reserved for it.
-    pub async fn begin_term(client: &Client, namespace: &str) -> kube::Result<(Self, u64)> {
+    pub async fn begin_term(client: &Client, namespace: &str) -> kube::Result<(Self, Opening)> {
         let api = Api::namespaced(client.clone(), namespace);
-        let (term, next) = call(update(&api, |term, next| (term + 1, next + NUMBER_BLOCK))).await?;
-        Ok((Self { api, term }, next - NUMBER_BLOCK))
+        let entries = call(update(&api, |entries| {
+            *entries.entry(TERM.to_owned()).or_insert(0) += 1;
+            *entries.entry(NEXT_NUMBER.to_owned()).or_insert(1) += NUMBER_BLOCK;
+        }))
+        .await?;
+        let guests = guests(&entries).map(|(key, uid)| (key.to_owned(), uid as u32)).collect();
+        Ok((
+            Self { api, term: entries[TERM] },
+            Opening { first_number: entries[NEXT_NUMBER] - NUMBER_BLOCK, guests },
+        ))
     }
 
     /// Never returns if another operator has begun a term since, for the numbers may then be its own.
-    pub async fn reserve(&self, until: u64) -> kube::Result<()> {
-        let (term, _) =
-            update(&self.api, |term, next| (term.max(self.term), next.max(until))).await?;
-        if term == self.term { Ok(()) } else { std::future::pending().await }
+    pub async fn reserve_numbers(&self, until: u64) -> kube::Result<()> {
+        let entries = update(&self.api, |entries| {
+            for (key, least) in [(TERM, self.term), (NEXT_NUMBER, until)] {
+                let value = entries.entry(key.to_owned()).or_default();
+                *value = least.max(*value);
+            }
+        });
+        if entries.await?[TERM] == self.term { Ok(()) } else { std::future::pending().await }
+    }
+
+    pub async fn reserve_guest(&self, namespace_uid: &str) -> kube::Result<u32> {
+        let key = format!("{GUEST}{namespace_uid}");
+        let entries = update(&self.api, |entries| {
+            let next = guests(entries).map(|(_, uid)| uid + 1).fold(FIRST_GUEST_UID, u64::max);
+            entries.entry(key.clone()).or_insert(next);
+        });
+        Ok(entries.await?[&key] as u32)
     }
 }
 
-/// Changes the term and the next number, unless someone else does so meanwhile.
-async fn update(
-    api: &Api<ConfigMap>,
-    change: impl FnOnce(u64, u64) -> (u64, u64),
-) -> kube::Result<(u64, u64)> {
+/// Changes the entries, unless someone else does so meanwhile.
+async fn update(api: &Api<ConfigMap>, change: impl FnOnce(&mut Entries)) -> kube::Result<Entries> {
     let mut ledger = api.get_opt(NAME).await?.unwrap_or_default();
+    let read = |(key, text): (String, String)| Ok((key, serde_json::from_str(&text)?));
+    let mut entries = ledger
+        .data
+        .take()
+        .into_iter()
+        .flatten()
+        .map(read)
+        .collect::<Result<_, _>>()
+        .map_err(kube::Error::SerdeError)?;
+    change(&mut entries);
     ledger.metadata.name = Some(NAME.to_owned());
-    let data = ledger.data.get_or_insert_default();
-    let read = |key, first| {
-        data.get(key)
-            .map_or(Ok(first), |text| serde_json::from_str(text))
-            .map_err(kube::Error::SerdeError)
-    };
-    let (term, next) = change(read(TERM, 0)?, read(NEXT_NUMBER, 1)?);
-    data.extend([(TERM.to_owned(), term.to_string()), (NEXT_NUMBER.to_owned(), next.to_string())]);
+    ledger.data =
+        Some(entries.iter().map(|(key, value)| (key.clone(), value.to_string())).collect());
     match ledger.metadata.resource_version {
         Some(_) => api.replace(NAME, &PostParams::default(), &ledger).await?,
         None => api.create(&PostParams::default(), &ledger).await?,
     };
-    Ok((term, next))
+    Ok(entries)
 }

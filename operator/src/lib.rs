@@ -11,20 +11,26 @@ mod owner;
 mod service;
 mod state;
 mod tls;
+mod tunnel;
 mod watch;
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 
 use futures::FutureExt;
-use kube::Client;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{
+    Api, Client,
+    api::{Patch, PatchParams},
+};
+use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{ledger::Ledger, state::State};
+use crate::{lease::Lease, ledger::Ledger, state::State, tls::Authority};
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Settings {
-    /// Address that agents connect to
+    /// Address to listen on
     #[arg(long)]
-    pub listen: SocketAddr,
+    pub address: IpAddr,
     /// Namespace for the lease, the ledger, the certificate authority and qsub's jobs
     #[arg(long)]
     pub namespace: String,
@@ -36,48 +42,78 @@ pub struct Settings {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {0}")]
-    Failed(&'static str, #[source] Box<dyn std::error::Error + Send + Sync>),
+    Failed(&'static str, #[source] tls::BoxError),
     #[error("no longer the leader: {0}")]
     Deposed(String),
 }
 
-fn cannot<E: Into<Box<dyn std::error::Error + Send + Sync>>>(
-    what: &'static str,
-) -> impl FnOnce(E) -> Error {
+fn cannot<E: Into<tls::BoxError>>(what: &'static str) -> impl FnOnce(E) -> Error {
     move |error| Error::Failed(what, error.into())
 }
 
-/// Waits for the lease and then leads until it is lost. A new process then starts from the API server.
-pub async fn run(settings: Settings) -> Result<std::convert::Infallible, Error> {
-    let client = Client::try_default().await.map_err(cannot("find the Kubernetes API server"))?;
-    let authority = tls::Authority::load(&client, &settings.namespace)
+async fn client() -> Result<Client, Error> {
+    Client::try_default().await.map_err(cannot("find the Kubernetes API server"))
+}
+
+/// Waits for the lease, and then leads until it is lost or SIGTERM comes.
+/// A new process then starts from what the API server has.
+pub async fn run(settings: Settings) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(cannot("catch SIGTERM"))?;
+    let client = client().await?;
+    let authority = Authority::load(&client, &settings.namespace)
         .await
         .map_err(cannot("set up the certificate authority"))?;
-    let lease_lost = lease::acquire(&client, &settings).await.map_err(cannot("take the lease"))?;
-    let lead = async {
-        let (ledger, first_number) = Ledger::begin_term(&client, &settings.namespace)
-            .await
-            .map_err(cannot("open the ledger"))?;
-        let term = ledger.term;
-        let mut state = State::new(settings.namespace.clone(), term, first_number, owner::now());
-        let (handle, mut inbox) = owner::channel();
-        let loaded = futures::future::join(
-            watch::start(&client, &handle),
-            guard::start(&client, &settings.namespace, &handle),
-        );
-        inbox.load(&mut state, loaded.map(drop)).await;
-        tracing::info!(term, "leading");
-
-        let writer =
-            effects::Writer::new(client.clone(), ledger, handle.clone(), &settings.identity);
-        let service = service::Service::new(client.clone(), &settings.namespace, term, handle);
+    let mut lease = Lease::contend(&client, &settings).await.map_err(cannot("take the lease"))?;
+    let term_of_office = async {
+        tracing::info!("waiting for the lease");
+        lease.until_held_is(true).await;
         tokio::select! {
-            reason = inbox.run(state, writer) => Err(Error::Deposed(reason)),
-            Err(error) = service.serve(settings.listen, &authority) => Err(Error::Failed("serve agents", error)),
+            result = lead(&client, &settings, &authority) => result,
+            () = lease.until_held_is(false) => Err(Error::Deposed("another operator holds the lease".to_owned())),
         }
     };
+    let result = tokio::select! {
+        result = term_of_office => result,
+        _ = terminate.recv() => Ok(()),
+    };
+    lease.release().await;
+    result
+}
+
+async fn lead(client: &Client, settings: &Settings, authority: &Authority) -> Result<(), Error> {
+    let namespace = &settings.namespace;
+    let (ledger, opening) =
+        Ledger::begin_term(client, namespace).await.map_err(cannot("open the ledger"))?;
+    let term = ledger.term;
+    let mut state = State::new(namespace.clone(), term, opening.first_number, owner::now());
+    opening.guests.into_iter().for_each(|(namespace, uid)| state.set_guest(namespace, uid));
+    let (handle, mut inbox) = owner::channel();
+    let loaded = futures::future::join(
+        watch::start(client, &handle),
+        guard::start(client, namespace, &handle),
+    );
+    inbox.load(&mut state, loaded.map(drop)).await;
+    tracing::info!(term, "leading");
+
+    let writer = effects::Writer::new(client.clone(), ledger, handle.clone(), &settings.identity);
+    let service = service::Service::new(client.clone(), namespace, term, handle);
     tokio::select! {
-        result = lead => result,
-        () = lease_lost => Err(Error::Deposed("another operator holds the lease".to_owned())),
+        reason = inbox.run(state, writer) => Err(Error::Deposed(reason)),
+        Err(error) = service.serve(settings.address, authority) => Err(Error::Failed("serve agents and commands", error)),
     }
+}
+
+/// Brings the resource definitions up to this version, which Helm does not do.
+pub async fn apply_definitions() -> Result<(), Error> {
+    let (api, params) = (
+        Api::<CustomResourceDefinition>::all(client().await?),
+        PatchParams::apply(effects::MANAGER).force(),
+    );
+    for definition in pbs_crds::definitions() {
+        let name = definition["metadata"]["name"].as_str().unwrap_or_default();
+        effects::call(api.patch(name, &params, &Patch::Apply(&definition)))
+            .await
+            .map_err(cannot("apply a resource definition"))?;
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     convert::Infallible,
-    net::SocketAddr,
+    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -18,14 +18,17 @@ use futures::{
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use pbs_crds::PbsJob;
 use pbs_protocol::{
-    Answer, Cancel, Everything, JobQuery, JobView, NodeView, Order, OutputChunk, OutputQuery,
-    QueueView, Refusals, Report, Submit,
+    Answer, Cancel, Everything, GRPC_PORT, JobQuery, JobView, NodeView, Order, OutputChunk,
+    OutputQuery, QueueView, Refusals, Report, Submit, TUNNEL_PORT,
     agents_server::{Agents, AgentsServer},
     commands_server::{Commands, CommandsServer},
 };
 use pbs_syntax::{ErrorCode, JobId, NodeName};
-use tokio::sync::{Mutex, Semaphore, mpsc, oneshot};
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio::{
+    net::TcpListener,
+    sync::{Mutex, Semaphore, mpsc, oneshot},
+};
+use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{
     Request, Response, Status, Streaming,
     transport::{Server, ServerTlsConfig, server::TcpIncoming},
@@ -37,6 +40,7 @@ use crate::{
     owner::Handle,
     state::{Caller, Connection, State},
     tls::{Authority, BoxError, RENEW_AFTER},
+    tunnel,
 };
 
 const PING_INTERVAL: Duration = Duration::from_secs(10);
@@ -76,9 +80,19 @@ impl Service {
 
     pub async fn serve(
         self,
-        address: SocketAddr,
+        address: IpAddr,
         authority: &Authority,
     ) -> Result<Infallible, BoxError> {
+        let direct = TcpIncoming::bind((address, GRPC_PORT).into())?.with_nodelay(Some(true));
+        let (tunnels, tunnelled) = mpsc::channel(16);
+        tokio::spawn(tunnel::serve(
+            TcpListener::bind((address, TUNNEL_PORT)).await?,
+            self.0.state.clone(),
+            tunnels,
+        ));
+        let shared = self.0.clone();
+        tokio::spawn(async move { shared.authenticator.sweep().await });
+        let mut connections = stream::select(direct, ReceiverStream::new(tunnelled).map(Ok));
         loop {
             let server = Server::builder()
                 .tls_config(
@@ -88,8 +102,8 @@ impl Service {
                 .http2_keepalive_timeout(Some(PING_INTERVAL))
                 .add_service(AgentsServer::new(self.clone()))
                 .add_service(CommandsServer::new(self.clone()))
-                .serve_with_incoming(TcpIncoming::bind(address)?.with_nodelay(Some(true)));
-            // Only the listener is replaced; open connections have tasks of their own.
+                .serve_with_incoming(&mut connections);
+            // Only the certificate is replaced; open connections have tasks of their own.
             if let Ok(ended) = tokio::time::timeout(RENEW_AFTER, server).await {
                 ended?;
             }
@@ -113,7 +127,7 @@ impl Service {
         let asker = caller.clone();
         let object = match state.ask(move |state| state.prepare_submission(&asker, submit)).await? {
             Ok(object) => {
-                object.ok_or_else(|| Status::unavailable("job numbers are being reserved"))?
+                object.ok_or_else(|| Status::unavailable("the ledger is being written"))?
             }
             Err(refusal) => return Ok(Err(refusal)),
         };

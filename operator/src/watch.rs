@@ -1,8 +1,9 @@
-//! Watches on the four resources.
+//! The watches that feed the state.
 
 use std::{collections::BTreeSet, fmt::Debug};
 
 use futures::StreamExt;
+use k8s_openapi::api::core::v1::{Namespace, Node};
 use kube::{
     Api, Client, Resource, ResourceExt,
     core::DeserializeGuard,
@@ -52,6 +53,10 @@ pub async fn start(client: &Client, state: &Handle) {
     });
     tokio::join!(
         jobs,
+        follow_by_name::<Node>(client, state, |state, name, node| state
+            .set_machine(name.as_str().into(), node.map(Into::into))),
+        follow_by_name::<Namespace>(client, state, |state, name, namespace| state
+            .set_namespace(name, namespace.and_then(|namespace| namespace.uid()))),
         follow_by_name::<PbsQueue>(client, state, State::set_queue),
         follow_by_name::<PbsNode>(client, state, |state, name, node| state
             .set_node(name.as_str().into(), node)),

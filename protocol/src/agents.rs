@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use pbs_crds::NodeFacts;
-use pbs_syntax::{JobId, JobOptions, Limits, NodeName, RunId, RunState, Slice, Stop, Stream};
+use pbs_syntax::{JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop, Stream};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -73,9 +73,14 @@ pub enum RunAs {
         uid: Option<u32>,
         may_be_system: bool,
     },
-    Guest {
-        namespace: String,
-    },
+    Guest(Guest),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Guest {
+    pub uid: u32,
+    /// Names the guest's home directory.
+    pub key: String,
 }
 
 /// Enough of a job to work out its account, its environment and its output files.
@@ -93,6 +98,10 @@ pub struct Launch {
     pub run: RunId,
     pub job: JobContext,
     pub slice: Slice,
+    /// What all the node's jobs together may use.
+    pub pool_memory: Size,
+    /// Unless empty, the user must be in one of these groups.
+    pub acl_groups: Vec<String>,
     /// Only for the run's first node; the others just hold their share.
     pub script: Option<ScriptLaunch>,
 }

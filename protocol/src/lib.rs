@@ -12,10 +12,21 @@ include!(concat!(env!("OUT_DIR"), "/pbs.Commands.rs"));
 
 /// The name in the operator's certificate, and the audience of the agents' tokens.
 pub const OPERATOR_NAME: &str = "operator.kube-pbs.io";
+/// The operator's ports: gRPC over TLS, and the HTTP port through which it is tunnelled.
+pub const GRPC_PORT: u16 = 15001;
+pub const TUNNEL_PORT: u16 = 15002;
+/// The latter as the API server's service proxy names it, and what it upgrades connections to.
+pub const TUNNEL_SERVICE: &str = "kube-pbs-operator:tunnel";
+pub const TUNNEL_PROTOCOL: &str = "kube-pbs";
+/// The header in which a command presents the secret of its `PbsSession`.
+pub const SESSION_HEADER: &str = "pbs-session";
 /// The ConfigMap, in the operator's namespace, whose `ca.crt` vouches for the operator.
 pub const CA_CONFIG_MAP: &str = "kube-pbs-ca";
 /// The service account that node agents run as.
 pub const AGENT_ACCOUNT: &str = "kube-pbs-agent";
+
+/// The commands that the binary also answers to as a link of that name.
+pub const COMMANDS: [&str; 6] = ["qsub", "qstat", "qdel", "pbsnodes", "qnodes", "kubectl-pbs"];
 
 /// Where commands find the node agent, unless the variable below says otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/kube-pbs/agent.sock";

@@ -1,19 +1,23 @@
 //! A real etcd and kube-apiserver, which only whoever started them can use.
 
 use std::{
+    collections::BTreeMap,
     fs,
-    io::Write,
-    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    net::{SocketAddr, TcpStream},
     path::PathBuf,
-    process::{Command, Stdio},
+    process::Command,
 };
 
-use anyhow::{Result, ensure};
-use rcgen::KeyPair;
+use anyhow::Result;
+use include_dir::{Dir, include_dir};
+use k8s_openapi::ByteString;
+use rcgen::{CertificateParams, KeyPair};
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::{Layout, processes::Processes, programs::Programs};
+use crate::{Layout, output, processes::Processes, programs::Programs};
+
+static CHART: Dir = include_dir!("$CARGO_MANIFEST_DIR/../charts/kube-pbs");
 
 // etcd has no authentication here, so it listens only on sockets in the private directory.
 // It wants their names to look like a host and a port.
@@ -23,22 +27,44 @@ const ETCD_PEER_URL: &str = "unix://etcd-peer:0";
 pub struct ControlPlane {
     layout: Layout,
     address: SocketAddr,
-}
-
-/// A free port on a loopback address of its own, so that nothing else takes the port before it is used.
-pub fn free_address() -> Result<SocketAddr> {
-    let [a, b, c, ..] = Uuid::new_v4().into_bytes();
-    Ok(TcpListener::bind((Ipv4Addr::new(127, a.max(1), b, c.clamp(1, 254)), 0))?.local_addr()?)
+    /// By user name.
+    tokens: BTreeMap<String, String>,
 }
 
 impl ControlPlane {
-    pub fn start(layout: &Layout, programs: &Programs, processes: &mut Processes) -> Result<Self> {
-        let this = Self { layout: layout.clone(), address: free_address()? };
-        let (key, token) = (KeyPair::generate()?, Uuid::new_v4().to_string());
+    /// Also lays out the chart, with values that make `owner` the manager.
+    pub fn start(
+        layout: &Layout,
+        address: SocketAddr,
+        nodes: &[String],
+        owner: &str,
+        programs: &Programs,
+        processes: &mut Processes,
+    ) -> Result<Self> {
+        CHART
+            .extract(fs::create_dir(layout.private("chart")).map(|()| layout.private("chart"))?)?;
+        let values = json!({"server": {"submitHosts": [nodes[0]], "managers": [owner], "systemUsers": [owner]}});
+        fs::write(layout.private("values.json"), values.to_string())?;
+
+        let kubelets = nodes.iter().map(|node| (format!("system:node:{node}"), "system:nodes"));
+        let users: Vec<_> = kubelets
+            .chain([("admin".into(), "system:masters"), ("system:kube-proxy".into(), "proxies")])
+            .collect();
+        let tokens: BTreeMap<_, _> =
+            users.iter().map(|(user, _)| (user.clone(), Uuid::new_v4().to_string())).collect();
+        let table: String = users
+            .iter()
+            .map(|(user, group)| format!("{},{user},{user},{group}\n", tokens[user]))
+            .collect();
+        let key = KeyPair::generate()?;
+        fs::write(layout.private("tokens.csv"), table)?;
         fs::write(layout.private("accounts.key"), key.serialize_pem())?;
         fs::write(layout.private("accounts.pub"), key.public_key_pem())?;
-        fs::write(layout.private("tokens.csv"), format!("{token},admin,admin,system:masters\n"))?;
-        this.write_kubeconfig("admin", &token)?;
+        // A certificate that is its own authority: kubelets know the API server by it, and the
+        // API server takes it, or any that it signs, from clients.
+        let mut client = CertificateParams::default();
+        client.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        fs::write(layout.private("apiserver-client.crt"), client.self_signed(&key)?.pem())?;
 
         let service = |name| {
             let mut command = Command::new(programs.path(name));
@@ -58,7 +84,7 @@ impl ControlPlane {
         processes.start(layout, "etcd", etcd)?;
         processes.wait_for("etcd", || Ok(fs::metadata(layout.private("etcd:0"))?))?;
 
-        let (ip, port) = (this.address.ip().to_string(), this.address.port().to_string());
+        let (ip, port) = (address.ip().to_string(), address.port().to_string());
         let mut server = service("kube-apiserver");
         server.args([
             "--etcd-servers",
@@ -73,37 +99,48 @@ impl ControlPlane {
         server.args([
             "--cert-dir=.",
             "--token-auth-file=tokens.csv",
+            "--client-ca-file=apiserver-client.crt",
             "--anonymous-auth=false",
             "--authorization-mode=Node,RBAC",
             "--service-account-key-file=accounts.pub",
             "--service-account-signing-key-file=accounts.key",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-cluster-ip-range=10.96.0.0/24",
-            "--endpoint-reconciler-type=none",
+            "--allow-privileged",
+            "--kubelet-client-certificate=apiserver-client.crt",
+            "--kubelet-client-key=accounts.key",
+            "--kubelet-preferred-address-types=InternalIP",
         ]);
+        // A loopback address cannot be the endpoint of the `kubernetes` Service.
+        server.args(address.ip().is_loopback().then_some("--endpoint-reconciler-type=none"));
         // It shares its cores with the jobs, so it trades memory for time spent collecting garbage.
         server.env("GOGC", "400");
         processes.start(layout, "kube-apiserver", server)?;
+
+        let this = Self { layout: layout.clone(), address, tokens };
         processes.wait_for("the API server", || {
-            TcpStream::connect(this.address)?;
+            TcpStream::connect(address)?;
+            fs::write(layout.private("admin.kubeconfig"), this.kubeconfig_of("admin")?)?;
             this.kubectl(&["get", "--raw=/readyz"], "")
         })?;
         Ok(this)
     }
 
-    pub fn write_kubeconfig(&self, name: &str, token: &str) -> Result<PathBuf> {
-        let cluster = json!({"server": format!("https://{}", self.address), "certificate-authority": self.layout.private("apiserver.crt")});
+    pub fn kubeconfig_of(&self, user: &str) -> Result<String> {
+        self.kubeconfig_with(&self.tokens[user])
+    }
+
+    pub fn kubeconfig_with(&self, token: &str) -> Result<String> {
+        let authority = ByteString(fs::read(self.layout.private("apiserver.crt"))?);
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "sandbox",
-            "clusters": [{"name": "sandbox", "cluster": cluster}],
-            "users": [{"name": name, "user": {"token": token}}],
-            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": name}}],
+            "clusters": [{"name": "sandbox", "cluster": {"server": format!("https://{}", self.address), "certificate-authority-data": authority}}],
+            "users": [{"name": "sandbox", "user": {"token": token}}],
+            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": "sandbox"}}],
         });
-        let path = self.layout.private(&format!("{name}.kubeconfig"));
-        fs::write(&path, config.to_string())?;
-        Ok(path)
+        Ok(config.to_string())
     }
 
     /// What makes `kubectl` and `helm` use the sandbox, and leave nothing in the user's home.
@@ -114,25 +151,24 @@ impl ControlPlane {
         ]
     }
 
-    pub fn kubectl(&self, args: &[&str], input: &str) -> Result<String> {
-        let mut command = Command::new(self.layout.bin().join("kubectl"));
+    fn client(&self, name: &str) -> Command {
+        let mut command = Command::new(self.layout.bin().join(name));
+        command.envs(self.client_environment());
         command
-            .args(args)
-            .envs(self.client_environment())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = command.spawn()?;
-        // If kubectl fails before it reads, its own message is the one to show.
-        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
-        let output = child.wait_with_output()?;
-        ensure!(
-            output.status.success(),
-            "kubectl {}: {}",
-            args.join(" "),
-            String::from_utf8_lossy(&output.stderr)
-        );
-        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// `helm ACTION` for the chart with the sandbox's values.
+    pub fn helm(&self, action: &str) -> Command {
+        let mut helm = self.client("helm");
+        helm.args([action, "kube-pbs"])
+            .arg(self.layout.private("chart"))
+            .arg("--values")
+            .arg(self.layout.private("values.json"));
+        helm
+    }
+
+    pub fn kubectl(&self, args: &[&str], input: &str) -> Result<String> {
+        output(self.client("kubectl").args(args), input)
     }
 
     pub fn apply(&self, manifests: &str) -> Result<()> {

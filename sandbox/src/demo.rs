@@ -1,6 +1,6 @@
 //! `kube-pbs demo`: a tour of the examples in a sandbox.
 
-use std::{fs, process::Command};
+use std::{env, fs};
 
 use anyhow::Result;
 
@@ -19,7 +19,13 @@ pub fn demo() -> Result<u8> {
     println!(
         "# Starting a sandbox: etcd, kube-apiserver, the operator and two nodes of four cores."
     );
-    let mut tour = Command::new("sh");
-    tour.args(["-ec", include_str!("demo.sh")]).current_dir(&directory);
-    crate::run_command(&Settings { nodes: 2, cores: 4, command: Vec::new() }, tour)
+    let settings = Settings {
+        nodes: 2,
+        cores: 4,
+        kubelet: false,
+        vm: None,
+        command: ["sh", "-ec", include_str!("demo.sh")].map(Into::into).into(),
+    };
+    env::set_current_dir(&directory)?;
+    crate::run(&settings)
 }

@@ -1,8 +1,10 @@
-//! A local cluster for trying and testing kube-pbs: a real etcd and API server, the operator, and
-//! several node agents on this one machine.
+//! A local cluster for trying and testing kube-pbs: a real etcd and API server, and several nodes
+//! on this one machine. They are plain agents (`local`), or real `kubelets` that run the chart.
 
 mod control_plane;
 mod demo;
+mod image;
+mod kubelets;
 mod local;
 mod processes;
 mod programs;
@@ -11,29 +13,42 @@ use std::{
     env,
     ffi::OsString,
     fs::{self, Permissions},
+    io::Write,
     os::unix::fs::{DirBuilderExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
+    thread,
+    time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use demo::demo;
+pub use image::Image;
 
-use crate::{control_plane::ControlPlane, processes::Processes, programs::Programs};
+use crate::{
+    control_plane::ControlPlane, kubelets::Kubelets, processes::Processes, programs::Programs,
+};
 
 const NAMESPACE: &str = "kube-pbs";
+const START_TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Settings {
     /// Number of nodes, named n1, n2, ...
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=64))]
-    pub nodes: u16,
+    nodes: u16,
     /// Cores of each node; those beyond the machine's are mapped onto the real ones
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..=1024))]
-    pub cores: u16,
+    cores: u16,
+    /// Run real kubelets and install the chart on them, in a network of their own; needs root
+    #[arg(long, conflicts_with = "cores")]
+    kubelet: bool,
+    /// Make the last node the virtual machine that `cargo xtask test-vm` builds in this directory
+    #[arg(long, requires = "kubelet", value_name = "DIR")]
+    vm: Option<PathBuf>,
     /// Command to run in the sandbox [default: a shell]
     #[arg(last = true, value_name = "CMD")]
-    pub command: Vec<OsString>,
+    command: Vec<OsString>,
 }
 
 /// The sandbox's directory. Users can reach the commands and the nodes in it, but not `private`.
@@ -41,12 +56,14 @@ pub struct Settings {
 struct Layout(PathBuf);
 
 impl Layout {
-    fn create(root: &Path) -> Result<Self> {
+    fn create(root: &Path, programs: &Programs) -> Result<Self> {
         let layout = Self(root.canonicalize()?);
         fs::DirBuilder::new().mode(0o700).create(layout.private(""))?;
-        fs::create_dir(layout.bin())?;
-        fs::set_permissions(layout.bin(), Permissions::from_mode(0o755))?;
         fs::set_permissions(root, Permissions::from_mode(0o711))?;
+        pbs_node_agent::place_commands(&layout.bin())?;
+        ["kubectl", "helm"]
+            .into_iter()
+            .try_for_each(|name| symlink(programs.path(name), layout.bin().join(name)))?;
         Ok(layout)
     }
 
@@ -63,7 +80,7 @@ impl Layout {
     }
 
     fn socket(&self, node: &str) -> PathBuf {
-        self.0.join(format!("{node}.sock"))
+        self.node(node).join("agent.sock")
     }
 
     /// Unique on this machine, as the directory's name is.
@@ -72,32 +89,74 @@ impl Layout {
     }
 }
 
-/// Runs the command in a new sandbox, and returns its exit code.
-pub fn run(settings: &Settings) -> Result<u8> {
-    let mut words = settings.command.clone();
-    if words.is_empty() {
-        words.push(env::var_os("SHELL").unwrap_or("/bin/sh".into()));
-    }
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]);
-    run_command(settings, command)
+/// What a command prints, given this input. If it fails, its own message is the error.
+fn output(command: &mut Command, input: &str) -> Result<String> {
+    let program =
+        Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = child.with_context(|| format!("cannot run {program}"))?;
+    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    let output = child.wait_with_output()?;
+    ensure!(
+        output.status.success(),
+        "{program}: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8(output.stdout)?)
 }
 
-fn run_command(settings: &Settings, mut command: Command) -> Result<u8> {
-    let programs = Programs::find()?;
-    let mut processes = Processes::new()?;
+/// Runs the command in a new sandbox, and returns its exit code.
+pub fn run(settings: &Settings) -> Result<u8> {
+    let shell = [env::var_os("SHELL").unwrap_or("/bin/sh".into())];
+    let words = if settings.command.is_empty() { &shell } else { &settings.command[..] };
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+
+    let programs = Programs::find(settings.kubelet)?;
+    let owner = output(Command::new("id").arg("-un"), "")
+        .context("jobs run as a Unix user, so this uid must have a name")?;
+    let mut processes =
+        Processes::new(if settings.vm.is_some() { 5 * START_TIMEOUT } else { START_TIMEOUT })?;
     let directory = tempfile::Builder::new()
         .prefix("kube-pbs-")
         .tempdir()
         .context("cannot make a temporary directory")?;
-    let layout = Layout::create(directory.path())?;
+    let layout = Layout::create(directory.path(), &programs)?;
     let nodes: Vec<_> = (1..=settings.nodes).map(|number| format!("n{number}")).collect();
+    let kubelets =
+        settings.kubelet.then(|| Kubelets::prepare(&layout, settings.vm.clone())).transpose()?;
 
     let mut use_sandbox = || {
-        link_commands(&layout, &programs)?;
-        let control_plane = ControlPlane::start(&layout, &programs, &mut processes)?;
-        local::install(&layout, &control_plane, &nodes, settings.cores, &mut processes)?;
-        if settings.command.is_empty() && command.get_args().next().is_none() {
+        let address = if settings.kubelet { kubelets::API_ADDRESS } else { local::free_address()? };
+        let cluster =
+            ControlPlane::start(&layout, address, &nodes, owner.trim(), &programs, &mut processes)?;
+        match &kubelets {
+            Some(kubelets) => {
+                kubelets.install(&layout, &cluster, &programs, &nodes, &mut processes)?
+            }
+            None => local::install(
+                &layout,
+                &cluster,
+                &nodes,
+                settings.cores,
+                owner.trim(),
+                &mut processes,
+            )?,
+        }
+        processes.wait_for("the nodes", || {
+            thread::sleep(Duration::from_millis(if settings.kubelet { 500 } else { 0 }));
+            let states = cluster.kubectl(
+                &[
+                    "get",
+                    "pbsnodes,pbsservers",
+                    "--output=jsonpath={.items[*].status.conditions[0].status}",
+                ],
+                "",
+            )?;
+            ensure!(states.matches("True").count() > nodes.len(), "not all are ready");
+            Ok(())
+        })?;
+        if settings.command.is_empty() {
             eprintln!(
                 "The sandbox is up. Try `pbsnodes`, `echo hostname | qsub` or `kubectl get pbs -A`; `exit` ends it."
             );
@@ -107,7 +166,7 @@ fn run_command(settings: &Settings, mut command: Command) -> Result<u8> {
             "PATH",
             env::join_paths([layout.bin()].into_iter().chain(env::split_paths(&path)))?,
         );
-        command.envs(control_plane.client_environment());
+        command.envs(cluster.client_environment());
         command
             .env(pbs_protocol::SOCKET_VARIABLE, layout.socket(&nodes[0]))
             .env("KUBE_PBS_SANDBOX", &layout.0);
@@ -116,8 +175,13 @@ fn run_command(settings: &Settings, mut command: Command) -> Result<u8> {
     let result = use_sandbox();
 
     let interruption = processes.stop();
-    let take_apart = |node: &String| {
-        pbs_node_agent::take_apart(&layout.node(node), &layout.cgroup(node), "the sandbox ended")
+    let take_apart = |node: &String| match &kubelets {
+        Some(kubelets) => kubelets.take_apart(&layout, node),
+        None => pbs_node_agent::take_apart(
+            &layout.node(node),
+            &layout.cgroup(node),
+            "the sandbox ended",
+        ),
     };
     let cleaned: Vec<_> = nodes.iter().map(take_apart).collect();
     let code = interruption.map_or(result, Ok)?;
@@ -127,17 +191,4 @@ fn run_command(settings: &Settings, mut command: Command) -> Result<u8> {
         .and_then(|()| directory.close())
         .context("cannot clean up after the sandbox")?;
     Ok(code)
-}
-
-fn link_commands(layout: &Layout, programs: &Programs) -> Result<()> {
-    // A copy, so that rebuilding the program or running jobs as other users cannot break the sandbox.
-    let own = layout.bin().join("kube-pbs");
-    fs::copy("/proc/self/exe", &own).context("cannot copy this program into the sandbox")?;
-    fs::set_permissions(&own, Permissions::from_mode(0o755))?;
-    for name in pbs_cli::LINKS {
-        symlink("kube-pbs", layout.bin().join(name))?;
-    }
-    ["kubectl", "helm"]
-        .into_iter()
-        .try_for_each(|name| Ok(symlink(programs.path(name), layout.bin().join(name))?))
 }

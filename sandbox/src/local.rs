@@ -1,52 +1,51 @@
 //! Installs kube-pbs with its operator and agents as plain processes, doing the kubelets' part.
 
-use std::{fs, net::TcpStream, process::Command};
-
-use anyhow::{Result, ensure};
-use pbs_protocol::{AGENT_ACCOUNT, CA_CONFIG_MAP, OPERATOR_NAME};
-use serde_json::json;
-
-use crate::{
-    Layout, NAMESPACE,
-    control_plane::{ControlPlane, free_address},
-    processes::Processes,
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    process::Command,
 };
 
-const MANIFESTS: [&str; 6] = [
-    include_str!("../../crds/policy.yaml"),
-    include_str!("../../crds/pbsjobs.yaml"),
-    include_str!("../../crds/pbsnodes.yaml"),
-    include_str!("../../crds/pbsqueues.yaml"),
-    include_str!("../../crds/pbsservers.yaml"),
-    include_str!("rbac.yaml"),
-];
+use anyhow::Result;
+use pbs_protocol::{AGENT_ACCOUNT, CA_CONFIG_MAP, GRPC_PORT, OPERATOR_NAME};
+use serde_json::json;
+use uuid::Uuid;
+
+use crate::{Layout, NAMESPACE, control_plane::ControlPlane, output, processes::Processes};
+
+/// A free port on a loopback address of the sandbox's own, where nothing else will take a port.
+pub fn free_address() -> Result<SocketAddr> {
+    let [a, b, c, ..] = Uuid::new_v4().into_bytes();
+    Ok(TcpListener::bind((Ipv4Addr::new(127, a.max(1), b, c.clamp(1, 254)), 0))?.local_addr()?)
+}
 
 pub fn install(
     layout: &Layout,
     cluster: &ControlPlane,
     nodes: &[String],
     cores: u16,
+    owner: &str,
     processes: &mut Processes,
 ) -> Result<()> {
-    let owner = Command::new("id").arg("-un").output()?;
-    ensure!(
-        owner.status.success(),
-        "jobs run as a Unix user, and this uid has no name; run the sandbox as a user that `id -un` knows"
-    );
-    let owner = String::from_utf8(owner.stdout)?.trim().to_owned();
-
-    cluster.apply(&MANIFESTS.join("---\n"))?;
-    let object = |version, kind, name: &str, spec| {
-        json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec})
-            .to_string()
+    // All of the chart but its pods.
+    let render = |templates: &[&str]| {
+        let shown = templates.iter().map(|name| format!("--show-only=templates/{name}.yaml"));
+        output(cluster.helm("template").args(["--namespace", NAMESPACE]).args(shown), "")
     };
-    let settings = json!({"defaultQueue": "batch", "submitHosts": [nodes[0]], "managers": [owner], "systemUsers": [owner]});
-    let mut objects = vec![
-        object("kube-pbs.io/v1alpha1", "PbsServer", "pbs", settings),
-        object("kube-pbs.io/v1alpha1", "PbsQueue", "batch", json!({})),
-    ];
-    objects.extend(nodes.iter().map(|node| object("v1", "Node", node, json!({}))));
-    processes.wait_for("the resource definitions", || cluster.apply(&objects.concat()))?;
+    let object = |kind, name: &str| {
+        format!("---\n{}\n", json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}))
+    };
+    let mut manifests = object("Namespace", NAMESPACE);
+    for definition in pbs_crds::definitions() {
+        manifests += &format!("---\n{definition}\n");
+    }
+    manifests.extend(nodes.iter().map(|node| object("Node", node)));
+    cluster.apply(&format!(
+        "# As YAML, not JSON.\n{manifests}{}",
+        render(&["policy", "rbac", "roles"])?
+    ))?;
+    let settings = render(&["settings"])?;
+    processes.wait_for("the resource definitions", || cluster.apply(&settings))?;
 
     let token = |account, more: &[&str]| {
         cluster.kubectl(
@@ -60,21 +59,22 @@ pub fn install(
         command.arg(role).env_clear().current_dir("/");
         command
     };
-    let address = free_address()?;
+    let address = free_address()?.ip();
+    let kubeconfig = layout.private("operator.kubeconfig");
+    fs::write(&kubeconfig, cluster.kubeconfig_with(token("kube-pbs-operator", &[])?.trim())?)?;
     let mut operator = own_program("operator");
-    operator.args([
-        "--namespace",
-        NAMESPACE,
-        "--identity",
-        "sandbox",
-        "--listen",
-        &address.to_string(),
-    ]);
-    operator.env(
-        "KUBECONFIG",
-        cluster.write_kubeconfig("operator", token("kube-pbs-operator", &[])?.trim())?,
-    );
+    operator
+        .args([
+            "--namespace",
+            NAMESPACE,
+            "--identity",
+            "sandbox",
+            "--address",
+            &address.to_string(),
+        ])
+        .env("KUBECONFIG", kubeconfig);
     processes.start(layout, "operator", operator)?;
+    processes.wait_for("the operator", || Ok(TcpStream::connect((address, GRPC_PORT))?))?;
     let read_authority = [
         "get",
         "configmap",
@@ -83,7 +83,6 @@ pub fn install(
         NAMESPACE,
         r"--output=jsonpath={.data.ca\.crt}",
     ];
-    processes.wait_for("the operator", || Ok(TcpStream::connect(address)?))?;
     fs::write(layout.private("ca.crt"), cluster.kubectl(&read_authority, "")?)?;
 
     for (position, node) in nodes.iter().enumerate() {
@@ -94,11 +93,11 @@ pub fn install(
         let mut agent = own_program("agent");
         agent.args([
             "--operator",
-            &format!("https://{address}"),
+            &address.to_string(),
             "--share",
             &format!("{position}/{}:{cores}", nodes.len()),
         ]);
-        agent.args(["--guest-account", &owner, "--cgroup", &layout.cgroup(node)]);
+        agent.args(["--guest-account", owner, "--cgroup", &layout.cgroup(node)]);
         agent.arg("--ca-file").arg(layout.private("ca.crt")).arg("--token-file").arg(token_file);
         agent
             .arg("--state-dir")
@@ -109,16 +108,5 @@ pub fn install(
             .arg(layout.bin());
         processes.start(layout, node, agent)?;
     }
-    processes.wait_for("the nodes", || {
-        let states = cluster.kubectl(
-            &[
-                "get",
-                "pbsnodes,pbsservers",
-                "--output=jsonpath={.items[*].status.conditions[0].status}",
-            ],
-            "",
-        )?;
-        ensure!(states.matches("True").count() > nodes.len(), "not all are ready");
-        Ok(())
-    })
+    Ok(())
 }

@@ -18,7 +18,6 @@ use signal_hook::{
 
 use crate::Layout;
 
-const START_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(50);
 const RESTART_PAUSE: Duration = Duration::from_millis(200);
 /// How long the user's command has to end after an interruption.
@@ -35,6 +34,7 @@ pub struct Processes {
     services: Vec<Service>,
     signals: Signals,
     interruption: Option<i32>,
+    start_timeout: Duration,
 }
 
 fn spawn(command: &mut Command, log: &std::path::Path) -> Result<Child> {
@@ -47,11 +47,12 @@ fn spawn(command: &mut Command, log: &std::path::Path) -> Result<Child> {
 }
 
 impl Processes {
-    pub fn new() -> Result<Self> {
+    pub fn new(start_timeout: Duration) -> Result<Self> {
         Ok(Self {
             services: Vec::new(),
             signals: Signals::new([SIGINT, SIGTERM, SIGHUP, SIGCHLD])?,
             interruption: None,
+            start_timeout,
         })
     }
 
@@ -80,7 +81,7 @@ impl Processes {
                 }
             }
             match probe() {
-                Err(_) if since.elapsed() < START_TIMEOUT => thread::sleep(POLL),
+                Err(_) if since.elapsed() < self.start_timeout => thread::sleep(POLL),
                 result => {
                     let logs = || {
                         self.services.iter().map(Service::last_words).collect::<Vec<_>>().join("\n")

@@ -1,4 +1,4 @@
-//! The Kubernetes programs: from `PATH`, or installed once from conda-forge.
+//! The programs that a sandbox runs: from `PATH`, or installed once into the user's cache.
 
 use std::{
     collections::BTreeMap,
@@ -11,7 +11,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-const NEEDED: [&str; 4] = ["etcd", "kube-apiserver", "kubectl", "helm"];
+const BASIC: [&str; 4] = ["etcd", "kube-apiserver", "kubectl", "helm"];
+const FOR_KUBELETS: [&str; 4] =
+    ["kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
 const PACKAGES: [&str; 4] = [
     "kubernetes-server=1.34.3",
     "kubernetes-client=1.34.3",
@@ -24,11 +26,16 @@ const INSTALLATION: &str = "kubernetes-1.34.3-helm-4.2.0-etcd-3.4.16";
 pub struct Programs(BTreeMap<&'static str, PathBuf>);
 
 impl Programs {
-    pub fn find() -> Result<Self> {
+    pub fn find(with_kubelets: bool) -> Result<Self> {
         let find = |name| {
-            Ok((name, which::which(name).or_else(|_| installed().map(|bin| bin.join(name)))?))
+            Ok((name, which::which(name).or_else(|_| kubernetes().map(|bin| bin.join(name)))?))
         };
-        NEEDED.into_iter().map(find).collect::<Result<_>>().map(Self)
+        BASIC
+            .into_iter()
+            .chain(FOR_KUBELETS.into_iter().filter(|_| with_kubelets))
+            .map(find)
+            .collect::<Result<_>>()
+            .map(Self)
     }
 
     pub fn path(&self, name: &str) -> &Path {
@@ -36,25 +43,19 @@ impl Programs {
     }
 }
 
-/// The `bin` directory of the pinned versions.
-fn installed() -> Result<PathBuf> {
+/// A directory in the cache, which `fill` is asked to make if it is not complete.
+fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<Command>) -> Result<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cache")));
     let cache = cache
         .context("cannot find a cache directory; set HOME or XDG_CACHE_HOME")?
         .join("kube-pbs");
-    let prefix = cache.join(INSTALLATION);
-    let (bin, done) = (prefix.join("bin"), prefix.join("complete"));
+    let (directory, done) = (cache.join(name), cache.join(name).join("complete"));
     if done.exists() {
-        return Ok(bin);
+        return Ok(directory);
     }
-    let client = ["micromamba", "mamba", "conda"].into_iter().find_map(|name| which::which(name).ok()).context(
-        "the sandbox needs etcd, kube-apiserver, kubectl and helm, and installs them with a conda client, but \
-         there is none; install micromamba (https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html), \
-         or put those four programs on PATH",
-    )?;
-
+    let mut command = fill(&directory)?;
     // Sandboxes that start together install once.
     let lock = fs::create_dir_all(&cache).and_then(|()| File::create(cache.join("lock")));
     let lock = lock.with_context(|| {
@@ -62,8 +63,25 @@ fn installed() -> Result<PathBuf> {
     })?;
     lock.lock()?;
     if !done.exists() {
-        eprintln!("Installing Kubernetes into {}, once.", prefix.display());
-        let _ = fs::remove_dir_all(&prefix);
+        eprintln!("Installing {name} into {}, once.", cache.display());
+        let _ = fs::remove_dir_all(&directory);
+        ensure!(
+            command.stdin(Stdio::null()).stdout(io::stderr()).status()?.success(),
+            "cannot install {name}"
+        );
+        File::create(done)?;
+    }
+    Ok(directory)
+}
+
+/// The `bin` directory of the pinned versions.
+fn kubernetes() -> Result<PathBuf> {
+    let prefix = cached(INSTALLATION, |prefix| {
+        let client = ["micromamba", "mamba", "conda"].into_iter().find_map(|name| which::which(name).ok()).context(
+            "the sandbox needs etcd, kube-apiserver, kubectl and helm, and installs them with a conda client, but \
+             there is none; install micromamba (https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html), \
+             or put those four programs on PATH",
+        )?;
         let mut install = Command::new(client);
         install.args([
             "create",
@@ -74,12 +92,55 @@ fn installed() -> Result<PathBuf> {
             "conda-forge",
             "--prefix",
         ]);
-        install.arg(&prefix).args(PACKAGES).stdin(Stdio::null()).stdout(io::stderr());
-        ensure!(
-            install.status()?.success(),
-            "cannot install the Kubernetes programs: {install:?} failed"
-        );
-        File::create(done)?;
+        install.arg(prefix).args(PACKAGES);
+        Ok(install)
+    });
+    Ok(prefix?.join("bin"))
+}
+
+/// Debian's packages, unpacked into a directory of their own.
+pub struct Unpacked(pub PathBuf);
+
+impl Unpacked {
+    fn get(name: &str, packages: &[&str]) -> Result<Self> {
+        let unpack = |directory: &Path| {
+            let mut command = Command::new("sh");
+            command
+                .args(["-c", include_str!("unpack-debian.sh"), "unpack"])
+                .arg(directory)
+                .args(packages);
+            Ok(command)
+        };
+        cached(name, unpack).map(Self)
     }
-    Ok(bin)
+
+    /// Always a private copy, so a container runtime that the machine has is never touched.
+    pub fn node_tools() -> Result<Self> {
+        Self::get(
+            "node-tools",
+            &["containerd", "runc", "containernetworking-plugins", "nftables", "iproute2"],
+        )
+    }
+
+    /// The variables under which their programs are found and run.
+    pub fn environment(&self) -> [(&'static str, String); 2] {
+        let (root, triple) = (self.0.display(), format!("{}-linux-gnu", env::consts::ARCH));
+        [
+            (
+                "PATH",
+                format!(
+                    "{root}/usr/sbin:{root}/usr/bin:{root}/sbin:{root}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+                ),
+            ),
+            ("LD_LIBRARY_PATH", format!("{root}/usr/lib/{triple}:{root}/lib/{triple}")),
+        ]
+    }
+}
+
+pub fn buildah() -> Result<Command> {
+    let mut command = Command::new("buildah");
+    if which::which("buildah").is_err() {
+        command.envs(Unpacked::get("buildah", &["buildah"])?.environment());
+    }
+    Ok(command)
 }

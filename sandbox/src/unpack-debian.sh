@@ -6,7 +6,6 @@ directory=$1
 shift
 test ! -e "$directory/complete" || exit 0
 command -v apt-get > /dev/null || { echo "cannot unpack $* without apt-get; install them and put them on PATH" >&2; exit 1; }
-echo "Unpacking $* into $directory, once." >&2
 mkdir -p "$directory/apt/lists/partial" "$directory/apt/archives/partial"
 cd "$directory/apt"
 apt="apt-get -qq -o Dir::State::lists=$PWD/lists -o Dir::Cache=$PWD -o Debug::NoLocking=1 -o APT::Sandbox::User=$(id -un)"

@@ -9,6 +9,8 @@ pub struct Node {
     pub properties: Vec<String>,
     /// Whether jobs may start here now.
     pub available: bool,
+    /// Whether its slots are threads rather than cores.
+    pub threads: bool,
     domains: Vec<Domain>,
     /// Holders of each core. After a restart an ended run and its successor may both be on record.
     holders: BTreeMap<u32, u32>,
@@ -151,6 +153,13 @@ impl Node {
                 needed -= taken;
             }
         }
-        Slice { node: name.clone(), cores, memory, bounded: !demand.unbounded, ranks: demand.ranks }
+        Slice {
+            node: name.clone(),
+            cores,
+            threads: self.threads,
+            memory,
+            bounded: !demand.unbounded,
+            ranks: demand.ranks,
+        }
     }
 }

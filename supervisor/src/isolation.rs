@@ -1,6 +1,6 @@
 //! One interface to the ways of confining a job.
 
-use std::{io, time::Duration};
+use std::{fs, io, time::Duration};
 
 use pbs_syntax::{IndexSet, Size};
 use rustix::{
@@ -9,115 +9,133 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Task, cgroup_v1::CgroupV1, processes, record::Header};
+use crate::{
+    Task, cgroup::Cgroup, cgroup_v1::CgroupV1, cgroup_v2::CgroupV2, keeper, processes,
+    record::Header,
+};
 
 /// The part of a node that all its jobs together are held to.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Pool {
+    CgroupV2(CgroupV2),
     CgroupV1(CgroupV1),
     /// Only a CPU mask, which a job can widen, and memory that is polled.
     Affinity,
 }
 
 impl Pool {
-    /// The pool called `name` below this process's cgroup, if cgroups are to be had.
+    /// A sandbox node's pool: below this process's cgroup, if cgroups are to be had there.
     pub fn named(name: &str) -> Self {
-        let cgroup = CgroupV1::own().filter(CgroupV1::is_writable);
-        cgroup.map_or(Self::Affinity, |own| Self::CgroupV1(own.child(name)))
+        CgroupV1::find(true).map_or(Self::Affinity, |own| Self::CgroupV1(own.child(name)))
     }
 
-    pub fn create(&self, cpus: &IndexSet, numa_nodes: &IndexSet, memory: Size) -> io::Result<()> {
+    /// The pool of a real host, which never goes without cgroups.
+    pub fn of_host() -> io::Result<Self> {
+        let v2 =
+            keeper::service_cgroup().map(|service| Self::CgroupV2(CgroupV2(service.join("jobs"))));
+        let v1 = || CgroupV1::find(false).map(|top| Self::CgroupV1(top.child("kube-pbs")));
+        v2.or_else(v1).ok_or_else(|| io::Error::other("the host has neither cgroup v2 nor the v1 controllers cpuset, memory, cpuacct and freezer"))
+    }
+
+    /// The CPUs that a host's pool may have, whatever the agent's own pod is held to.
+    pub fn host_cpus(&self) -> io::Result<IndexSet> {
+        let list = match self {
+            Self::CgroupV1(pool) => pool.cpus_of_parent(),
+            _ => fs::read_to_string("/sys/devices/system/cpu/online")?,
+        };
+        list.trim().parse().map_err(io::Error::other)
+    }
+
+    pub fn create(&self, cpus: &IndexSet, numa_nodes: &IndexSet) -> io::Result<()> {
         match self {
-            Self::CgroupV1(cgroup) => cgroup.create(cpus, numa_nodes, Some(memory)),
+            Self::CgroupV2(pool) => {
+                pool.create(cpus, numa_nodes).and_then(|()| pool.hand_down_controllers())
+            }
+            Self::CgroupV1(pool) => pool.create(cpus, numa_nodes),
             Self::Affinity => Ok(()),
         }
+    }
+
+    /// Returns false, and does nothing, if the jobs use more than that now.
+    pub fn limit_memory(&self, limit: Size) -> io::Result<bool> {
+        let pool: &dyn Cgroup = match self {
+            Self::CgroupV2(pool) => pool,
+            Self::CgroupV1(pool) => pool,
+            Self::Affinity => return Ok(true),
+        };
+        if pool.memory() > limit.0 { Ok(false) } else { pool.limit_memory(limit).map(|()| true) }
     }
 
     pub fn remove(&self) -> io::Result<()> {
         match self {
-            Self::CgroupV1(cgroup) => cgroup.remove_pool(),
+            Self::CgroupV2(pool) => pool.remove(),
+            Self::CgroupV1(pool) => pool.remove_pool(),
             Self::Affinity => Ok(()),
         }
     }
 }
 
-impl Header {
-    pub(crate) fn cell(&self) -> Cell {
-        match &self.pool {
-            Pool::CgroupV1(pool) => {
-                Cell::CgroupV1(pool.cell(self.run, self.slice.cores.first().unwrap_or(0)))
-            }
-            Pool::Affinity => Cell::Affinity,
-        }
-    }
-}
-
-/// The part of a pool that one run is held to.
-pub(crate) enum Cell {
-    CgroupV1(CgroupV1),
-    Affinity,
-}
+/// The part of a pool that one run is held to: a cgroup, or else a CPU mask.
+pub(crate) struct Cell(pub Option<Box<dyn Cgroup>>);
 
 impl Cell {
-    pub fn create(&self, task: &Task) -> io::Result<()> {
-        match self {
-            Self::CgroupV1(cgroup) => {
-                cgroup.create(&task.cpus, &task.numa_nodes, task.header.slice.memory_limit())
+    pub fn of(header: &Header) -> Self {
+        Self(match &header.pool {
+            Pool::CgroupV2(pool) => Some(Box::new(CgroupV2(pool.0.join(header.run.to_string())))),
+            Pool::CgroupV1(pool) => {
+                Some(Box::new(pool.cell(header.run, header.slice.cores.first().unwrap_or(0))))
             }
-            Self::Affinity => Ok(()),
-        }
+            Pool::Affinity => None,
+        })
+    }
+
+    pub fn create(&self, task: &Task) -> io::Result<()> {
+        let Some(cgroup) = &self.0 else { return Ok(()) };
+        cgroup.create(&task.cpus, &task.numa_nodes)?;
+        task.header.slice.memory_limit().map_or(Ok(()), |limit| cgroup.limit_memory(limit))
     }
 
     /// Confines the calling process, which must have one thread.
     pub fn enter(&self, cpus: &IndexSet) -> io::Result<()> {
         let mut mask = CpuSet::new();
-        match self {
-            Self::CgroupV1(cgroup) => {
+        match &self.0 {
+            Some(cgroup) => {
                 cgroup.enter()?;
                 // The cpuset decides; a mask inherited from the agent would narrow it further.
                 (0..CpuSet::MAX_CPU).for_each(|cpu| mask.set(cpu));
             }
-            Self::Affinity => cpus.iter().for_each(|cpu| mask.set(cpu as usize)),
+            None => cpus.iter().for_each(|cpu| mask.set(cpu as usize)),
         }
         Ok(sched_setaffinity(None, &mask)?)
     }
 
     /// Signals every process of the run. Only its supervisor can find them all.
     pub fn signal(&self, signal: Signal) {
-        let send = || {
-            let descendants =
-                processes::descendants().into_iter().filter_map(|stat| Pid::from_raw(stat.pid));
-            descendants.for_each(|pid| _ = kill_process(pid, signal));
-        };
-        match self {
-            Self::CgroupV1(cgroup) if signal == Signal::KILL => cgroup.while_frozen(send),
-            _ => send(),
-        }
+        self.0.iter().filter(|_| signal == Signal::KILL).for_each(|cgroup| cgroup.kill());
+        let descendants =
+            processes::descendants().into_iter().filter_map(|stat| Pid::from_raw(stat.pid));
+        descendants.for_each(|pid| _ = kill_process(pid, signal));
     }
 
     /// CPU time so far, given that of the supervisor's `reaped` children, and resident bytes now.
     pub fn measure(&self, reaped: Duration) -> (Duration, u64) {
-        match self {
-            Self::CgroupV1(cgroup) => (cgroup.cpu_time(), cgroup.memory()),
-            Self::Affinity => {
+        match &self.0 {
+            Some(cgroup) => (cgroup.cpu_time(), cgroup.memory()),
+            None => {
                 let live = processes::descendants();
                 (reaped + processes::cpu_time(&live), processes::memory(&live))
             }
         }
     }
 
-    /// Whether the run has outgrown its memory, given the highest figure measured.
-    pub fn is_out_of_memory(&self, peak: u64, limit: Option<Size>) -> bool {
-        match self {
-            Self::CgroupV1(cgroup) => cgroup.oom_kills() > 0,
-            Self::Affinity => limit.is_some_and(|limit| peak > limit.0),
-        }
+    /// Whether the run has outgrown its memory, given what it uses now.
+    pub fn is_out_of_memory(&self, used: u64, limit: Option<Size>) -> bool {
+        self.0
+            .as_ref()
+            .map_or(limit.is_some_and(|limit| used > limit.0), |cgroup| cgroup.oom_kills() > 0)
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        match self {
-            Self::CgroupV1(cgroup) => cgroup.remove_cell(),
-            Self::Affinity => Ok(()),
-        }
+        self.0.as_ref().map_or(Ok(()), |cgroup| cgroup.remove())
     }
 }

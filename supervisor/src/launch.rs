@@ -164,12 +164,25 @@ fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
         }
         // As in Torque, a login shell reads the script's path from its input. That works for
         // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
-        Exec::Script { shell, args, .. } => {
+        Exec::Script { shell, args, commands_dir, .. } => {
             let script = script_in(directory).display().to_string();
             let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str));
             let mut input =
                 File::from(rustix::fs::memfd_create("job", rustix::fs::MemfdFlags::CLOEXEC)?);
-            writeln!(input, "exec {}", words.map_err(io::Error::other)?)?;
+            // This comes after the profile, which often sets PATH from nothing.
+            let commands = shlex::try_quote(&commands_dir.to_string_lossy())
+                .map_err(io::Error::other)?
+                .into_owned();
+            let set = if shell.to_string_lossy().ends_with("csh") {
+                "setenv PATH "
+            } else {
+                "export PATH="
+            };
+            writeln!(
+                input,
+                "{set}{commands}:\"$PATH\"; exec {}",
+                words.map_err(io::Error::other)?
+            )?;
             io::Seek::rewind(&mut input)?;
             let mut command = Command::new(shell);
             command

@@ -3,8 +3,11 @@
 //! The node agent starts one [`spawner`] and connects to it for each run. The spawner forks a
 //! supervisor, which keeps that connection, outlives the agent, and leaves a [`record`] on disk.
 
+mod cgroup;
 mod cgroup_v1;
+mod cgroup_v2;
 mod isolation;
+pub mod keeper;
 mod launch;
 mod link;
 mod output;
@@ -19,10 +22,11 @@ mod task;
 
 use std::{io, path::Path};
 
+pub use cgroup::remove_tree as remove_cgroup;
 pub use isolation::Pool;
 pub use link::{line, socket_in};
 pub use recovery::{close_abandoned, end_every_run};
-pub use sys::{die_with_parent, use_builtin_name_services};
+pub use sys::{die_with_parent, isolate_network, use_builtin_name_services};
 pub use task::*;
 
 /// Names the file in an error, which the standard library leaves out.

@@ -46,18 +46,16 @@ pub fn close_abandoned(directory: &Path, incarnation: &str) -> io::Result<Option
 }
 
 fn kill_leftovers(directory: &Path, header: &Header) {
-    let cell = header.cell();
+    let cell = Cell::of(header);
+    cell.0.iter().for_each(|cgroup| cgroup.kill());
     let kill_members = || {
-        let members = match &cell {
-            Cell::CgroupV1(cgroup) => cgroup.members(),
-            Cell::Affinity => processes::started_from(directory),
-        };
+        let members = cell
+            .0
+            .as_ref()
+            .map_or_else(|| processes::started_from(directory), |cgroup| cgroup.members());
         members.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
         !members.is_empty()
     };
-    if let Cell::CgroupV1(cgroup) = &cell {
-        cgroup.while_frozen(|| _ = kill_members());
-    }
     // They are not our children, so there is nothing to wait on.
     while kill_members() {
         thread::sleep(Duration::from_millis(20));

@@ -9,17 +9,19 @@ use std::{
         fd::AsFd,
         unix::net::{UnixListener, UnixStream},
     },
+    path::Path,
 };
 
 use rustix::{fs::Mode, process, stdio};
 
-use crate::{Request, line, output, supervise::supervise, sys};
+use crate::{Request, keeper, line, output, supervise::supervise, sys};
 
-/// Serves the listening socket that is this process's standard input.
-pub fn serve() -> io::Result<()> {
+/// Serves the listening socket that is this process's standard input. On a real host,
+/// `keeper` is the keeper's directory.
+pub fn serve(keeper: Option<&Path>) -> io::Result<()> {
+    keeper.map_or(Ok(()), keeper::join)?;
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let null = File::options().read(true).write(true).open("/dev/null")?;
-    stdio::dup2_stdin(&null)?;
+    stdio::dup2_stdin(File::open("/dev/null")?)?;
     process::umask(Mode::from(0o077));
     process::chdir("/")?;
     sys::disown_children();
@@ -29,17 +31,21 @@ pub fn serve() -> io::Result<()> {
         // If the fork fails the connection closes, and the agent reports that nothing started.
         let _ = sys::fork(|| {
             drop(listener.take());
-            i32::from(answer(connection, &null).is_err())
+            i32::from(answer(connection).is_err())
         });
     }
     Ok(())
 }
 
-fn answer(mut connection: UnixStream, null: &File) -> io::Result<()> {
-    // Leave the agent's session and its log pipes, both of which end before the job does.
+/// The container runtime waits for its log pipes to close, and jobs outlive the container.
+pub(crate) fn leave_pods_log() -> io::Result<()> {
+    let null = File::options().write(true).open("/dev/null")?;
+    Ok(stdio::dup2_stdout(&null).and(stdio::dup2_stderr(&null))?)
+}
+
+fn answer(mut connection: UnixStream) -> io::Result<()> {
     process::setsid()?;
-    stdio::dup2_stdout(null)?;
-    stdio::dup2_stderr(null)?;
+    leave_pods_log()?;
     // The agent sends nothing more until it is answered, so the buffer holds just this line.
     let mut request = String::new();
     BufReader::new(&connection).read_line(&mut request)?;

@@ -47,7 +47,7 @@ pub(crate) fn supervise(task: Box<Task>, agent: UnixStream) -> io::Result<()> {
 }
 
 fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
-    let cell = task.header.cell();
+    let cell = Cell::of(&task.header);
     let mut supervisor = match Supervisor::prepare(task, &cell, agent.try_clone()?) {
         Ok(supervisor) => supervisor,
         Err(error) => {
@@ -164,7 +164,7 @@ impl<'a> Supervisor<'a> {
             next_poll = elapsed + POLL_INTERVAL;
             let (cpu_time, memory) = self.cell.measure(self.reaped_cpu_time);
             self.peak_memory = self.peak_memory.max(memory);
-            if self.cell.is_out_of_memory(self.peak_memory, self.task.header.slice.memory_limit()) {
+            if self.cell.is_out_of_memory(memory, self.task.header.slice.memory_limit()) {
                 return Some(self.out_of_memory());
             }
             if let Some(limit) = program.limits.cpu_time.filter(|limit| cpu_time >= limit.to_std())

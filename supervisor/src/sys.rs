@@ -13,7 +13,10 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal};
+use rustix::{
+    process::{Pid, Signal},
+    thread::UnshareFlags,
+};
 
 fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -43,6 +46,20 @@ fn set_disposition(signal: c_int, handler: libc::sighandler_t) {
 /// Lets the kernel reap this process's children.
 pub(crate) fn disown_children() {
     set_disposition(libc::SIGCHLD, libc::SIG_IGN);
+}
+
+pub(crate) fn outlive_polite_signals() {
+    block_only(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
+}
+
+pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors is unsafe, and that flag is taken out.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+/// Moves the calling thread, and all that it starts, into an empty network of its own.
+pub fn isolate_network() -> io::Result<()> {
+    unshare(UnshareFlags::NEWNET)
 }
 
 fn signal_set(signals: &[c_int]) -> libc::sigset_t {

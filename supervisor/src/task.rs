@@ -71,6 +71,6 @@ pub struct Program {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Exec {
-    Script { shell: PathBuf, text: String, args: Vec<String> },
+    Script { shell: PathBuf, text: String, args: Vec<String>, commands_dir: PathBuf },
     Command(Vec<String>),
 }

@@ -14,6 +14,8 @@ pub struct QsubArgs {
     pub exports: Vec<String>,
     /// `-z`: do not print the id.
     pub quiet: bool,
+    /// `-W block=true`: wait for the job, and exit with its status.
+    pub block: bool,
     pub dry_run: bool,
     /// The script's path; `None` means standard input.
     pub script_path: Option<String>,
@@ -58,6 +60,7 @@ impl QsubArgs {
         self.export_all |= directives.export_all;
         self.exports.extend(directives.exports);
         self.quiet |= directives.quiet;
+        self.block |= directives.block;
     }
 
     /// Applies the options among `words` and returns the other words.
@@ -166,6 +169,12 @@ impl QsubArgs {
             match attribute.trim() {
                 "depend" => options.add_dependencies(value),
                 "group_list" => options.group = options.group.take().or(local_part(value)),
+                "block" => {
+                    self.block = value
+                        .to_ascii_lowercase()
+                        .parse()
+                        .map_err(|_| illegal('W', item, "use true or false"))?
+                }
                 "umask" => options.umask = Some(value.into()),
                 "x" => {
                     for setting in value.split(';').filter(|setting| !setting.is_empty()) {
@@ -176,7 +185,7 @@ impl QsubArgs {
                 }
                 other => {
                     return Err(ErrorCode::UnknownAttribute.because(format!(
-                        "-W {other} is not supported; -W takes depend, group_list, umask and x"
+                        "-W {other} is not supported; -W takes block, depend, group_list, umask and x"
                     )));
                 }
             }

@@ -20,6 +20,9 @@ pub struct Slice {
     pub node: NodeName,
     /// Slot numbers on that node.
     pub cores: IndexSet,
+    /// Whether a slot is a thread, numbered as the kernel does, rather than a core.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub threads: bool,
     /// Memory charged to each of the node's NUMA domains, in order.
     pub memory: Vec<Size>,
     /// Whether the job named this memory, and is therefore held to it.

@@ -116,7 +116,7 @@ fn refusals_name_the_value_and_the_fix() {
         "-p 5000",
         "-S bash",
         "-W depend=before:3",
-        "-W block=true",
+        "-W stagein=a@h:b",
         "-v =1",
         "-N 'open",
         "–l nodes=2",

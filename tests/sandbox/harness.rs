@@ -15,7 +15,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_kube-pbs");
-const DEADLINE: Duration = Duration::from_secs(90);
+const DEADLINE: Duration = Duration::from_secs(120);
+
+const PROCESS_LOGS: &str = "cd $KUBE_PBS_SANDBOX/private; tail -n 15 operator.log n?.log";
+const POD_LOGS: &str = "kubectl get pods,pbs -A -o wide; kubectl logs -n kube-pbs -l app.kubernetes.io/name=kube-pbs --prefix";
 
 /// A script that runs until the test calls [`Sandbox::open_gate`].
 pub const UNTIL_GATE: &str = "until [ -e \"$PBS_O_WORKDIR/gate\" ]; do sleep 0.1; done";
@@ -25,6 +28,7 @@ pub struct Sandbox {
     env: BTreeMap<String, String>,
     pub directory: TempDir,
     uid: Option<u32>,
+    has_kubelets: bool,
 }
 
 #[derive(Debug)]
@@ -102,7 +106,7 @@ impl Sandbox {
             })
             .collect();
         assert!(env.contains_key("KUBE_PBS_SANDBOX"), "the sandbox did not start");
-        Self { process, env, directory, uid: None }
+        Self { process, env, directory, uid: None, has_kubelets: options.contains(&"--kubelet") }
     }
 
     /// Runs all later commands as this user.
@@ -115,7 +119,11 @@ impl Sandbox {
     }
 
     pub fn shell(&self, script: &str) -> Command {
-        let mut command = Command::new("sh");
+        // With kubelets, the sandbox has a network of its own.
+        let mut command = Command::new(if self.has_kubelets { "nsenter" } else { "sh" });
+        if self.has_kubelets {
+            command.args(["--net", "--target", &self.process.id().to_string(), "sh"]);
+        }
         command.args(["-ec", script]).env_clear().envs(&self.env).current_dir(&self.directory);
         command.env("REPO", env!("CARGO_MANIFEST_DIR"));
         if let Some(uid) = self.uid {
@@ -132,6 +140,14 @@ impl Sandbox {
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         let ran = self.attempt(script);
+        assert_eq!(ran.code, 0, "{script}\n{ran:#?}");
+        ran.stdout
+    }
+
+    /// The output of a script that must succeed as root on a node that has a kubelet.
+    #[track_caller]
+    pub fn on_node(&self, node: &str, script: &str) -> String {
+        let ran = run(self.shell(&format!("on-node {node} \"$SCRIPT\"")).env("SCRIPT", script));
         assert_eq!(ran.code, 0, "{script}\n{ran:#?}");
         ran.stdout
     }
@@ -260,7 +276,10 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         if thread::panicking() {
-            eprintln!("{}", self.attempt("tail -n 15 $KUBE_PBS_SANDBOX/private/operator.log $KUBE_PBS_SANDBOX/private/n?.log").stdout);
+            eprintln!(
+                "{}",
+                self.attempt(if self.has_kubelets { POD_LOGS } else { PROCESS_LOGS }).stdout
+            );
         }
         drop(self.process.stdin.take());
         let status = self.process.wait().unwrap();

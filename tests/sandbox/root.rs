@@ -50,7 +50,7 @@ fn jobs_run_as_their_user_and_users_are_kept_apart() {
     assert!(!pbs.sh(&format!("{AS_BOB} qstat -f 1")).contains("hunter2"));
     assert_has(&pbs.await_state("1", 'R'), "hunter2");
     pbs.refuses(
-        &format!("KUBE_PBS_SOCKET=$KUBE_PBS_SANDBOX/n2.sock {AS_ANN} qsub job"),
+        &format!("KUBE_PBS_SOCKET=$KUBE_PBS_SANDBOX/n2/agent.sock {AS_ANN} qsub job"),
         159,
         "spec.submitHosts",
     );
@@ -99,7 +99,7 @@ fn an_ordinary_users_sandbox_confines_jobs_by_affinity() {
 }
 
 #[test]
-#[ignore = "needs root and cgroups"]
+#[ignore = "needs root and cgroup v1"]
 fn under_cgroups_a_job_cannot_widen_its_cpus() {
     let pbs = Sandbox::start();
     assert_has(&pbs.sh("kubectl get pbsnodes"), "cgroup");

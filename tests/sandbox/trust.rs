@@ -3,7 +3,7 @@
 use std::fs;
 
 use pbs_protocol::{
-    CALLER_HEADER, Everything, OPERATOR_NAME, agents_client::AgentsClient,
+    CALLER_HEADER, Everything, GRPC_PORT, OPERATOR_NAME, agents_client::AgentsClient,
     commands_client::CommandsClient,
 };
 use serde_json::json;
@@ -73,8 +73,9 @@ fn a_job_that_the_policy_did_not_see_is_held_for_a_manager() {
 #[tokio::test]
 async fn the_operator_takes_a_node_only_from_a_token_bound_to_it() {
     let pbs = Sandbox::start();
-    let url = pbs
-        .sh("tr '\\0' '\\n' < /proc/$(cat $KUBE_PBS_SANDBOX/private/n1.pid)/cmdline | grep ^https");
+    let address = pbs
+        .sh("tr '\\0' '\\n' < /proc/$(cat $KUBE_PBS_SANDBOX/private/n1.pid)/cmdline | grep ^127");
+    let url = format!("https://{address}:{GRPC_PORT}");
     let authority = Certificate::from_pem(fs::read(pbs.root().join("private/ca.crt")).unwrap());
     let tls = ClientTlsConfig::new().ca_certificate(authority).domain_name(OPERATOR_NAME);
     let channel = Endpoint::from_shared(url.clone())
@@ -121,11 +122,12 @@ async fn the_operator_takes_a_node_only_from_a_token_bound_to_it() {
     assert!(ask(plain, &first).await.is_err(), "the operator answered without TLS");
 
     // The socket lends the node's token to users, so it must not lead to the agents' stream.
-    let socket = Endpoint::from_shared(format!("unix://{}", pbs.root().join("n1.sock").display()))
-        .unwrap()
-        .connect()
-        .await
-        .unwrap();
+    let socket =
+        Endpoint::from_shared(format!("unix://{}", pbs.root().join("n1/agent.sock").display()))
+            .unwrap()
+            .connect()
+            .await
+            .unwrap();
     let attached = AgentsClient::new(socket).attach(tokio_stream::empty()).await;
     assert_eq!(attached.unwrap_err().code(), Code::PermissionDenied);
     assert_eq!(

@@ -3,9 +3,9 @@
 mod bench;
 mod shell;
 
-use std::{fs, path::Path};
+use std::{fs, process::Command};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
 
 use crate::shell::{cargo, is_root, run};
@@ -16,6 +16,14 @@ enum Chore {
     Test {
         /// Run only the tests whose names contain one of these
         filters: Vec<String>,
+    },
+    /// Test the node agent in a virtual machine with systemd and cgroup v2; needs root
+    TestVm,
+    /// Build the container image, as an archive in the target directory
+    Image {
+        /// Name of the image, such as registry.example.org/kube-pbs:0.1.0
+        #[arg(long)]
+        tag: Option<String>,
     },
     /// Rewrite the generated files
     Generate,
@@ -28,6 +36,8 @@ fn main() -> Result<()> {
         Chore::Test { filters } => test(&filters),
         Chore::Generate => run(cargo(&["test", "--workspace", "--lib", "generated_files"])
             .env("KUBE_PBS_GENERATE", "1")),
+        Chore::TestVm => test_vm(),
+        Chore::Image { tag } => image(tag),
         Chore::Bench(options) => bench::run(&options),
     }
 }
@@ -35,12 +45,7 @@ fn main() -> Result<()> {
 fn test(filters: &[String]) -> Result<()> {
     // One message if a prerequisite is missing, rather than one from every test.
     run(&mut cargo(&["test", "--workspace", "--no-run"]))?;
-    run(std::process::Command::new(shell::binary("debug")?).args([
-        "sandbox",
-        "--nodes=1",
-        "--",
-        "true",
-    ]))?;
+    run(Command::new(shell::binary("debug")?).args(["sandbox", "--nodes=1", "--", "true"]))?;
 
     let mut command = cargo(&["test", "--workspace", "--no-fail-fast", "--"]);
     command.args(filters);
@@ -48,14 +53,39 @@ fn test(filters: &[String]) -> Result<()> {
     let cores = std::thread::available_parallelism()?.get();
     command.arg(format!("--test-threads={}", cores.min(8)));
     // Otherwise the tests that need root are listed as ignored, each with that reason.
+    let mut left_out = Vec::new();
     if is_root() {
-        command.arg("--include-ignored");
-        if !Path::new("/sys/fs/cgroup/cpuset/tasks").exists()
-            || fs::File::options().write(true).open("/sys/fs/cgroup/cpuset/tasks").is_err()
-        {
-            println!("Left out, for want of writable cgroups: the tests named under_cgroups_*");
-            command.args(["--skip", "under_cgroups_"]);
+        left_out.push(("vm::", "`cargo xtask test-vm` runs them"));
+        if fs::File::options().write(true).open("/sys/fs/cgroup/cpuset/tasks").is_err() {
+            left_out.extend(
+                ["kubelets::", "root::under_cgroups"]
+                    .map(|tests| (tests, "this machine has no writable cgroup v1")),
+            );
         }
+        command
+            .arg("--include-ignored")
+            .args(left_out.iter().flat_map(|(tests, _)| ["--skip", tests]));
     }
-    run(&mut command)
+    let result = run(&mut command);
+    left_out.iter().for_each(|(tests, reason)| println!("Left out {tests}*: {reason}"));
+    result
+}
+
+fn test_vm() -> Result<()> {
+    ensure!(is_root(), "the virtual machine's network needs root");
+    let machine = shell::unpack_debian("vm", &["qemu-system-x86", "debootstrap"])?;
+    run(Command::new("sh").arg(shell::repository().join("xtask/vm/build.sh")).arg(&machine))?;
+    run(cargo(&["test", "--workspace", "--test", "sandbox", "--", "--ignored", "vm::"])
+        .env("KUBE_PBS_VM", machine))
+}
+
+fn image(tag: Option<String>) -> Result<()> {
+    run(&mut cargo(&["build", "--release"]))?;
+    let archive = shell::target_directory()?.join("kube-pbs-image.tar");
+    run(Command::new(shell::binary("release")?)
+        .arg("image")
+        .args(tag.map(|tag| format!("--tag={tag}")))
+        .arg(&archive))?;
+    println!("{}", archive.display());
+    Ok(())
 }

@@ -72,7 +72,8 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
     let JobView { options, status, submission, .. } = job;
     let time =
         |at: Timestamp| at.to_zoned(zone.clone()).strftime("%a %b %e %H:%M:%S %Y").to_string();
-    let host = submission.as_ref().map_or(JobId::SERVER, |submission| submission.host.as_str());
+    let submit_host = submission.as_ref().and_then(|submission| submission.host.as_ref());
+    let host = submit_host.map_or(JobId::SERVER, |host| host.as_str());
     let path = |stream| {
         let directory =
             options.work_dir.as_deref().unwrap_or(if job.owner == "guest" { "" } else { "$HOME" });
@@ -159,7 +160,7 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
         Some(status.attempts).filter(|count| *count > 0 && status.array.is_none()),
     );
     list.add_some("comp_time", status.finished_at.map(time));
-    list.add_some("submit_host", submission.as_ref().map(|submission| &submission.host));
+    list.add_some("submit_host", submit_host);
     list.add_some("init_work_dir", options.work_dir.as_ref());
     list.add_some("project", options.project.as_ref());
     list.add_some(

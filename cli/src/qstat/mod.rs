@@ -11,7 +11,7 @@ use pbs_crds::{PbsQueue, Phase};
 use pbs_protocol::{Everything, JobQuery, JobView, Selector};
 use pbs_syntax::ErrorCode;
 
-use crate::{Failure, finish, server::Server};
+use crate::{Failure, finish, server::Route};
 
 /// Show jobs or queues
 #[derive(clap::Parser)]
@@ -46,11 +46,15 @@ fn local_part(name: &str) -> &str {
     name.split('@').next().unwrap_or(name)
 }
 
-pub async fn run(args: Args) -> Result<(), Failure> {
-    if args.limits || args.counts { show_queues(&args).await } else { show_jobs(&args).await }
+pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
+    if args.limits || args.counts {
+        show_queues(&args, route).await
+    } else {
+        show_jobs(&args, route).await
+    }
 }
 
-async fn show_jobs(args: &Args) -> Result<(), Failure> {
+async fn show_jobs(args: &Args, route: Route) -> Result<(), Failure> {
     let (mut selectors, mut refusals) = (Vec::new(), Vec::new());
     for operand in &args.operands {
         match operand.parse() {
@@ -66,7 +70,7 @@ async fn show_jobs(args: &Args) -> Result<(), Failure> {
     let owners = args.owners.iter().map(|owner| local_part(owner).to_owned()).collect();
     let query = JobQuery { selectors, owners, elements: args.elements, full: args.full };
     let (jobs, refused) =
-        Server::find()?.list(async |server| server.jobs(query.clone()).await).await?;
+        route.server().await?.list(async |server| server.jobs(query.clone()).await).await?;
     refusals.extend(refused);
     let text = if jobs.is_empty() {
         String::new()
@@ -81,9 +85,9 @@ async fn show_jobs(args: &Args) -> Result<(), Failure> {
     finish(&text, refusals)
 }
 
-async fn show_queues(args: &Args) -> Result<(), Failure> {
+async fn show_queues(args: &Args, route: Route) -> Result<(), Failure> {
     let (mut queues, mut refusals) =
-        Server::find()?.list(async |server| server.queues(Everything {}).await).await?;
+        route.server().await?.list(async |server| server.queues(Everything {}).await).await?;
     let named =
         args.operands.iter().map(|operand| local_part(operand)).filter(|name| !name.is_empty());
     let names: Vec<_> = named.map(PbsQueue::object_name).collect();

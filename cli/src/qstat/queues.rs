@@ -67,6 +67,13 @@ pub fn full(QueueView { name, spec, jobs }: &QueueView) -> String {
     list.add("total_jobs", total(jobs));
     list.add("state_count", format!("Transit:0 Queued:{queued} Held:{held} Waiting:0 Running:{running} Exiting:0 Complete:{completed} "));
     list.add_some("max_running", spec.max_running);
+    for (label, acl) in [
+        ("acl_hosts", &spec.acl_hosts),
+        ("acl_users", &spec.acl_users),
+        ("acl_groups", &spec.acl_groups),
+    ] {
+        list.add_some(label, Some(acl.join(",")).filter(|acl| !acl.is_empty()));
+    }
     list.add_resources("resources_max", &spec.resources_max);
     list.add_resources("resources_min", &spec.resources_min);
     list.add_resources("resources_default", &spec.resources_default);

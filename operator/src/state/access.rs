@@ -1,44 +1,102 @@
 //! Who may do what through the commands. Every call starts at [`State::authorise`].
 
+use jiff::Timestamp;
+use pbs_crds::{PbsQueueSpec, PbsSessionSpec, Role};
 use pbs_syntax::{ErrorCode, NodeName, Refusal};
 
-use super::{State, job::Job};
+use super::{
+    State,
+    admission::NO_POLICY,
+    job::{GUEST, Job},
+};
 
-/// A Unix user, as the node that passed the call on names them.
 #[derive(Debug, Clone)]
-pub struct Caller {
-    pub node: NodeName,
-    pub uid: u32,
-    pub user: String,
+pub enum Caller {
+    /// A Unix user, as the node that passed the call on names them.
+    Local { node: NodeName, uid: u32, user: String },
+    /// The holder of a kubeconfig, with the claims that the admission policy let through.
+    Remote { claims: PbsSessionSpec, since: Timestamp },
 }
 
 /// What a caller has been found to be.
 pub struct Rights<'a> {
-    user: &'a str,
-    is_manager: bool,
+    pub user: Option<&'a str>,
+    pub guest_of: Option<&'a str>,
+    /// The caller's node and uid there.
+    pub origin: Option<(&'a NodeName, u32)>,
+    role: Role,
+    /// Root on a submit host, who could become any user there.
+    is_anyone: bool,
     sees_all_jobs: bool,
 }
 
+fn not_permitted() -> Refusal {
+    ErrorCode::Unauthorized.because("operation not permitted")
+}
+
 impl Rights<'_> {
-    /// Whether the caller may cancel the job, and read its variables and output.
-    pub fn controls(&self, job: &Job) -> bool {
-        self.is_manager || job.user.as_deref() == Some(self.user)
+    pub fn owns(&self, job: &Job) -> bool {
+        match &job.user {
+            Some(user) => self.user == Some(user),
+            None => self.guest_of == Some(job.guest_namespace()),
+        }
     }
 
-    pub fn sees(&self, job: &Job) -> bool {
-        self.sees_all_jobs || self.controls(job)
+    pub fn may_end(&self, job: &Job) -> bool {
+        self.role >= Role::Operator || self.owns(job)
     }
 
-    pub fn check_control(&self, job: &Job) -> Result<(), Refusal> {
-        self.controls(job)
-            .then_some(())
-            .ok_or_else(|| ErrorCode::Unauthorized.because("operation not permitted"))
+    pub fn may_list(&self, job: &Job) -> bool {
+        self.sees_all_jobs || self.may_end(job)
     }
+
+    /// Whether the caller may read the job's variables, arguments and output.
+    pub fn may_read(&self, job: &Job) -> bool {
+        // On a host nobody is a guest, so a manager there stands in for them.
+        let stands_in = job.user.is_none() && self.role == Role::Manager && self.origin.is_some();
+        self.is_anyone || stands_in || self.owns(job)
+    }
+
+    pub fn require(&self, right: fn(&Self, &Job) -> bool, job: &Job) -> Result<(), Refusal> {
+        right(self, job).then_some(()).ok_or_else(not_permitted)
+    }
+
+    pub fn name(&self) -> String {
+        let name = self.user.unwrap_or(if self.role == Role::User { GUEST } else { "an operator" });
+        self.origin.map_or_else(|| name.to_owned(), |(node, _)| format!("{name}@{node}"))
+    }
+}
+
+/// As in Torque, `-name` shuts one out. A list that only does that lets everyone else in.
+fn admits(list: &[String], name: &str) -> bool {
+    let mut allowed = list.iter().filter(|entry| !entry.starts_with('-')).peekable();
+    !list.iter().any(|entry| entry.strip_prefix('-') == Some(name))
+        && (allowed.peek().is_none() || allowed.any(|entry| entry == name))
 }
 
 impl State {
     pub(super) fn authorise<'a>(&self, caller: &'a Caller) -> Result<Rights<'a>, Refusal> {
-        let Caller { node, uid, user } = caller;
+        let sees_all_jobs = self.settings.query_other_jobs;
+        let (node, uid, user) = match caller {
+            Caller::Local { node, uid, user } => (node, *uid, user),
+            Caller::Remote { claims, since }
+                if self.guard.as_ref().is_some_and(|guard| guard.since <= *since) =>
+            {
+                let (user, guest_of) = (
+                    claims.user.as_deref().filter(|user| *user != GUEST),
+                    claims.guest_of.as_deref(),
+                );
+                return Ok(Rights {
+                    user,
+                    guest_of,
+                    origin: None,
+                    role: claims.role,
+                    is_anyone: false,
+                    sees_all_jobs,
+                });
+            }
+            Caller::Remote { .. } => return Err(ErrorCode::Unavailable.because(NO_POLICY)),
+        };
         // Names are compared whole: a short name could match a node that anyone can add.
         let is_submit_host = self.settings.submit_hosts.iter().any(|host| host == node.as_str());
         let mut jobs_there = self
@@ -49,11 +107,47 @@ impl State {
             .filter_map(|run| self.jobs.get(&run.job));
         if !is_submit_host && !jobs_there.any(|job| job.user.as_ref() == Some(user)) {
             return Err(ErrorCode::Unauthorized.because(format!(
-                "{node} is not a submit host, and {user} has no job running there; an administrator \
-                 can add {node} to spec.submitHosts of the PbsServer pbs"
+                "{node} is not a submit host, and {user} has no job running there; an administrator can add \
+                 {node} to spec.submitHosts of the PbsServer pbs, or to the chart's value server.submitHosts"
             )));
         }
-        let is_manager = is_submit_host && (*uid == 0 || self.settings.managers.contains(user));
-        Ok(Rights { user, is_manager, sees_all_jobs: self.settings.query_other_jobs })
+        let role = match is_submit_host {
+            true if uid == 0 || self.settings.managers.contains(user) => Role::Manager,
+            true if self.settings.operators.contains(user) => Role::Operator,
+            _ => Role::User,
+        };
+        Ok(Rights {
+            user: Some(user),
+            guest_of: None,
+            origin: Some((node, uid)),
+            role,
+            is_anyone: is_submit_host && uid == 0,
+            sees_all_jobs,
+        })
+    }
+
+    /// Checks the lists of users and hosts. Only a node knows a user's groups, so it checks those.
+    pub(super) fn check_acls(
+        &self,
+        (name, queue): (&str, &PbsQueueSpec),
+        user: &str,
+        host: Option<&NodeName>,
+    ) -> Result<(), Refusal> {
+        let objection = if !admits(&self.settings.acl_users, user) {
+            format!(
+                "user ACL rejected the submitting user: user {user} is not in the server's aclUsers"
+            )
+        } else if !admits(&queue.acl_users, user) {
+            format!("user ACL rejected the submitting user: user {user}, queue {name}")
+        } else if !admits(&queue.acl_hosts, host.map_or("", NodeName::as_str)) {
+            format!(
+                "host ACL rejected the submitting host: queue {name} takes jobs only from qsub on {}",
+                queue.acl_hosts.join(", ")
+            )
+        } else {
+            return Ok(());
+        };
+        Err(ErrorCode::Unauthorized
+            .because(format!("{objection}; pick another queue, or ask a manager")))
     }
 }

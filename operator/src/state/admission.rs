@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use pbs_crds::{PbsQueue, Reason};
-use pbs_syntax::{ErrorCode, JobOptions, Refusal, ResourceList, Terms};
+use pbs_syntax::{ErrorCode, JobOptions, NodeName, Refusal, ResourceList, Terms};
 use uuid::Uuid;
 
 use super::{
@@ -51,10 +51,19 @@ impl State {
             (None, Some(queue)) if job.submission.is_some() && job.generation == 1 => {
                 Ok((PbsQueue::object_name(queue), ResourceList::default()))
             }
-            (None, _) => {
-                self.entry_for(&job.options, job.elements.queued.len()).map_err(remark_for)
-            }
+            (None, _) => self
+                .entry_for(&job.options, job.elements.queued.len(), (job.owner(), None))
+                .map_err(remark_for),
         };
+        let guest = job.user.is_none().then(|| job.guest_namespace().to_owned());
+        let entry =
+            entry.and_then(|entry| match guest.filter(|namespace| !self.ensure_guest(namespace)) {
+                Some(namespace) => Err(Remark::new(
+                    Reason::NoGuest,
+                    format!("namespace {namespace} is being given its guest"),
+                )),
+                None => Ok(entry),
+            });
         let now = self.now;
         let Some(job) = self.jobs.get_mut(&uid) else { return };
         match entry.and_then(|(queue, defaults)| job.enter(queue, defaults).map_err(remark_for)) {
@@ -87,6 +96,7 @@ impl State {
         &self,
         options: &JobOptions,
         elements: u64,
+        (user, host): (&str, Option<&NodeName>),
     ) -> Result<(String, ResourceList), Refusal> {
         let asked =
             options.queue.as_ref().or(self.settings.default_queue.as_ref()).ok_or_else(|| {
@@ -113,6 +123,8 @@ impl State {
                 "queue is disabled: queue {name}; pick another from qstat -q, or enable it"
             )));
         }
+
+        self.check_acls((&name, queue), user, host)?;
 
         let most = self.maximum_of(queue);
         let mut resources = options.resources.clone();

@@ -27,11 +27,11 @@ impl State {
                 let own = self
                     .unfinished
                     .values()
-                    .filter(|uid| self.jobs.get(uid).is_some_and(|job| rights.controls(job)));
+                    .filter(|uid| self.jobs.get(uid).is_some_and(|job| rights.may_end(job)));
                 own.map(|uid| Ok((*uid, None))).collect()
             }
         };
-        let message = format!("deleted at request of {}@{}", caller.user, caller.node);
+        let message = format!("deleted at request of {}", rights.name());
         let (mut refusals, mut commits) = (Vec::new(), Vec::new());
         for target in targets {
             match target {
@@ -56,7 +56,7 @@ impl State {
     ) -> Result<(Uuid, Option<IndexSet>), Refusal> {
         let job = self.find(id).ok_or_else(|| ErrorCode::UnknownJob.because(id.to_string()))?;
         let about = |refusal: Refusal| refusal.code.because(format!("{} {id}", refusal.detail));
-        rights.check_control(job).map_err(about)?;
+        rights.require(Rights::may_end, job).map_err(about)?;
         let only = match (id.part, indices) {
             (Part::Element(index), None) => Some(IndexSet::from_iter([index])),
             (Part::Job | Part::Array, Some(indices)) if job.is_array() => Some(indices.clone()),

@@ -14,6 +14,7 @@ use pbs_syntax::{
 use super::{
     ObjectKey, Rank,
     admission::{self, VOUCH_ANNOTATION},
+    guests::Guests,
     runs::Run,
     sync::Stored,
 };
@@ -212,21 +213,34 @@ impl Job {
         self.user.as_deref().unwrap_or(GUEST)
     }
 
-    pub fn context(&self, index: Option<u32>, system_users: &[String]) -> JobContext {
+    pub fn guest_namespace(&self) -> &str {
+        self.submission
+            .as_ref()
+            .and_then(|submission| submission.guest_of.as_ref())
+            .unwrap_or(&self.key.namespace)
+    }
+
+    /// `None` if the job is a guest's whose namespace is gone.
+    pub fn context(
+        &self,
+        index: Option<u32>,
+        system_users: &[String],
+        guests: &Guests,
+    ) -> Option<JobContext> {
         let run_as = match &self.user {
             Some(name) => RunAs::User {
                 name: name.clone(),
                 uid: self.submission.as_ref().and_then(|submission| submission.uid),
                 may_be_system: system_users.contains(name),
             },
-            None => RunAs::Guest { namespace: self.key.namespace.clone() },
+            None => RunAs::Guest(guests.of(self.guest_namespace())?),
         };
-        JobContext {
+        Some(JobContext {
             uid: self.key.uid,
             id: self.id_of(index),
             run_as,
             options: self.options.clone(),
-        }
+        })
     }
 
     /// What the scheduler is offered, if any of the job is free to start.

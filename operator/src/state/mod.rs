@@ -7,6 +7,7 @@ mod access;
 mod admission;
 mod cancellation;
 mod dependencies;
+mod guests;
 mod job;
 mod nodes;
 mod retention;
@@ -15,6 +16,7 @@ mod status;
 mod submission;
 mod summaries;
 mod sync;
+mod templates;
 #[cfg(test)]
 mod tests;
 mod views;
@@ -54,7 +56,10 @@ pub enum Effect {
     DeleteJob(ObjectKey),
     /// Move the ledger on to this number; answer with [`State::numbers_reserved`].
     ReserveNumbers(u64),
-    CreateNode(NodeName),
+    /// Give the namespace with this UID a guest; answer with [`State::set_guest`].
+    ReserveGuest(String),
+    /// With the UID of the Node, which owns it.
+    CreateNode(NodeName, Option<String>),
     NodeStatus(NodeName, Box<PbsNodeStatus>),
     QueueStatus(String, PbsQueueStatus),
     ServerStatus(PbsServerStatus),
@@ -81,6 +86,7 @@ pub struct State {
     namespace: String,
     numbers: Numbers,
     guard: Option<Guard>,
+    guests: guests::Guests,
 
     server: Option<PbsServer>,
     settings: PbsServerSpec,
@@ -171,6 +177,12 @@ impl State {
         self.settings = server.as_ref().map(|server| server.spec.clone()).unwrap_or_default();
         self.server = server;
         self.cluster.scheduling = self.settings.scheduling;
+        self.nodes
+            .keys()
+            .cloned()
+            .collect::<Vec<_>>()
+            .iter()
+            .for_each(|name| self.update_node(name));
         self.reconsider_outside();
     }
 

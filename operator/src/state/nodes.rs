@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use kube::Resource;
-use pbs_crds::{NodeFacts, PbsNode};
+use pbs_crds::{NodeFacts, NodeTemplate, PbsNode, SlotKind};
 use pbs_protocol::{Hello, Order};
 use pbs_syntax::{Cause, NodeName, Outcome, RunId, RunState, Slice, Stop};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::State;
+use super::{
+    State,
+    templates::{self, Machine},
+};
 
 /// After a launch fails through a node's own fault, other nodes get the jobs for this long.
 const REST: SignedDuration = SignedDuration::from_secs(5);
@@ -22,12 +25,35 @@ pub type Connection = UnboundedSender<Order>;
 #[derive(Default)]
 pub struct NodeEntry {
     pub object: Option<PbsNode>,
+    pub machine: Option<Machine>,
+    /// `None` if no template selects the node.
+    pub template: Option<NodeTemplate>,
+    /// Why the node offers nothing, if its settings are the cause.
+    pub problem: Option<String>,
     pub connection: Option<Connection>,
     pub facts: Option<NodeFacts>,
     pub incarnation: String,
     /// Every run that may have processes here, including those of deleted jobs.
     pub holds: BTreeMap<RunId, Slice>,
     resting_until: Option<Timestamp>,
+}
+
+impl NodeEntry {
+    /// Whether there should be a `PbsNode` for it.
+    pub fn is_expected(&self) -> bool {
+        self.template.is_some()
+            && self
+                .machine
+                .as_ref()
+                .is_some_and(|machine| machine.is_open || self.connection.is_some())
+    }
+
+    pub fn is_offline(&self) -> bool {
+        let is_marked = self.object.as_ref().is_some_and(|object| object.spec.offline);
+        is_marked
+            || self.problem.is_some()
+            || self.machine.as_ref().is_some_and(|machine| machine.is_cordoned)
+    }
 }
 
 pub fn deleted() -> Stop {
@@ -44,21 +70,54 @@ impl State {
         self.update_node(&name);
     }
 
+    pub fn set_machine(&mut self, name: NodeName, machine: Option<Machine>) {
+        let node = self.nodes.entry(name.clone()).or_default();
+        if node.machine != machine {
+            node.machine = machine;
+            self.update_node(&name);
+        }
+    }
+
     /// Tells the scheduler what the node offers now.
-    fn update_node(&mut self, name: &NodeName) {
-        let Some(node) = self.nodes.get(name) else { return };
-        if node.object.is_none() && node.connection.is_none() && node.holds.is_empty() {
+    pub(super) fn update_node(&mut self, name: &NodeName) {
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        if node.object.is_none()
+            && node.machine.is_none()
+            && node.connection.is_none()
+            && node.holds.is_empty()
+        {
             self.nodes.remove(name);
             self.cluster.nodes.remove(name);
             return;
         }
-        let spec = node.object.as_ref().map(|object| &object.spec);
+        let labels =
+            node.machine.as_ref().map(|machine| machine.labels.clone()).unwrap_or_default();
+        node.template = templates::template_for(&self.settings.node_templates, &labels);
+        let spec = node.object.as_ref().map(|object| object.spec.clone()).unwrap_or_default();
+        let offer = match (&node.template, &node.facts) {
+            (None, _) => Err("no node template selects it".to_owned()),
+            (Some(template), Some(facts)) => templates::offer(facts, template, spec.np),
+            (Some(_), None) => Ok(Vec::new()),
+        };
+        node.problem = offer.as_ref().err().cloned();
+
+        let template = node.template.clone().unwrap_or_default();
         let books = self.cluster.nodes.entry(name.clone()).or_default();
-        books.properties = spec.map(|spec| spec.properties.clone()).unwrap_or_default();
+        books.properties = template
+            .properties
+            .into_iter()
+            .chain(spec.properties)
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect();
+        books.threads = template.slots == Some(SlotKind::Threads);
+        // Cores and threads are numbered differently, so they cannot be booked side by side.
+        let is_changing_over = node.holds.values().any(|slice| slice.threads != books.threads);
         books.available = node.connection.is_some()
             && node.resting_until.is_none()
-            && !spec.is_some_and(|spec| spec.offline);
-        books.offer(node.facts.as_ref().map(|facts| facts.domains.clone()).unwrap_or_default());
+            && !node.is_offline()
+            && !is_changing_over;
+        books.offer(offer.unwrap_or_default());
         self.should_schedule = true;
     }
 
@@ -144,7 +203,7 @@ impl State {
 
     pub(super) fn has_heard_from_nodes(&self) -> bool {
         self.now >= self.started_at + RECONNECT_GRACE
-            || self.nodes.values().all(|node| node.connection.is_some())
+            || self.nodes.values().all(|node| node.connection.is_some() || node.facts.is_none())
     }
 
     /// Returns false if the order certainly did not go out.
@@ -168,6 +227,9 @@ impl State {
             return false;
         };
         self.cluster.release(&slice);
+        if self.cluster.nodes.get(name).is_some_and(|books| !books.available) {
+            self.update_node(name);
+        }
         self.should_schedule = true;
         true
     }

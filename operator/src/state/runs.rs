@@ -204,20 +204,37 @@ impl State {
             threads: terms.request.chunks[0].threads,
             alone: status.nodes.len() == 1,
         });
-        let context = job.context(status.index, &self.settings.system_users);
+        let context = job.context(status.index, &self.settings.system_users, &self.guests);
+        let acl_groups = queue.map(|queue| queue.spec.acl_groups.clone()).unwrap_or_default();
 
         let mut unsent = Vec::new();
         for Placement { slice, incarnation } in status.nodes {
             let node = slice.node.clone();
-            let launch = Launch { run: id, job: context.clone(), slice, script: script.take() };
+            let pool_memory =
+                self.cluster.nodes.get(&node).map(|books| books.memory()).unwrap_or_default();
+            let Some(job) = context.clone() else {
+                unsent.push((
+                    node,
+                    Outcome::new(Cause::LaunchFailed, "the namespace of the job's guest is gone"),
+                ));
+                continue;
+            };
+            let launch = Launch {
+                run: id,
+                job,
+                slice,
+                pool_memory,
+                acl_groups: acl_groups.clone(),
+                script: script.take(),
+            };
             let is_wanted = status.cancelled.is_none()
                 && self.nodes.get(&node).is_some_and(|node| node.incarnation == incarnation);
             if !(is_wanted && self.send(&node, Order::Prepare(Box::new(launch)))) {
-                unsent.push(node);
+                unsent.push((node, Outcome::new(Cause::NotStarted, "")));
             }
         }
-        for node in unsent {
-            self.run_changed(&node, id, RunState::Ended(Outcome::new(Cause::NotStarted, "")));
+        for (node, outcome) in unsent {
+            self.run_changed(&node, id, RunState::Ended(outcome));
         }
     }
 

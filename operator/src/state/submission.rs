@@ -13,8 +13,9 @@ use uuid::Uuid;
 
 use super::{
     Caller, Effect, State,
+    access::Rights,
     admission::{self, NO_POLICY},
-    job::Job,
+    job::{GUEST, Job},
 };
 
 const LONGEST_ARGS: usize = 4096;
@@ -48,18 +49,24 @@ pub fn stored_status(object: &PbsJob) -> PbsJobStatus {
 }
 
 impl State {
-    /// The object to create for a `qsub`; `None` while no job number is at hand.
+    /// The object to create for a `qsub`; `None` while its number or its guest is being reserved.
     /// Follow it with [`State::observe`] or [`State::abandon_submission`].
     pub fn prepare_submission(
         &mut self,
         caller: &Caller,
         submit: Submit,
     ) -> Result<Option<PbsJob>, Refusal> {
-        self.authorise(caller)?;
-        let Caller { node, uid, user } = caller;
+        let Rights { user, guest_of, origin, .. } = self.authorise(caller)?;
+        let guest_of = guest_of.filter(|_| user.is_none());
+        let owner = user.or(guest_of.map(|_| GUEST)).ok_or_else(|| {
+            ErrorCode::BadUser.because("you have been granted no Unix user, and may not create jobs in this kubeconfig's namespace as its guest")
+        })?;
+        let (host, uid) = origin.unzip();
         let name = format!("qsub-{}", submit.token.simple());
-        let mut object =
-            PbsJob::new(&name, PbsJobSpec { user: Some(user.clone()), ..PbsJobSpec::default() });
+        let mut object = PbsJob::new(
+            &name,
+            PbsJobSpec { user: user.map(str::to_owned), ..PbsJobSpec::default() },
+        );
         object.metadata.namespace = Some(self.namespace.clone());
         if self.by_name.contains_key(&(self.namespace.clone(), name.clone())) {
             // A repeated call. The creation will fail, and lead to the job that is there.
@@ -69,14 +76,16 @@ impl State {
         if self.guard.is_none() {
             return Err(ErrorCode::Unavailable.because(NO_POLICY));
         }
-        if pbs_syntax::is_system_uid(*uid) && !self.settings.system_users.contains(user) {
+        if uid.is_some_and(pbs_syntax::is_system_uid)
+            && !self.settings.system_users.iter().any(|user| user == owner)
+        {
             return Err(ErrorCode::BadUser.because(format!(
-                "{user} is a system account; submit as an ordinary user, or list it in the PbsServer's systemUsers"
+                "{owner} is a system account; submit as an ordinary user, or list it in the PbsServer's systemUsers"
             )));
         }
 
         let mut options = submit.options.with_directives(&mut Vec::new())?;
-        options.env.insert("PBS_O_HOST".to_owned(), node.as_str().into());
+        options.env.extend(host.map(|host| ("PBS_O_HOST".to_owned(), host.as_str().into())));
         let terms = options.validate(&mut Vec::new())?;
         if let Some(missing) = terms
             .dependencies
@@ -88,12 +97,14 @@ impl State {
                 missing.parent
             )));
         }
-        self.check_budget(user, options.size())?;
+        self.check_budget(owner, options.size())?;
         let elements = terms.array.as_ref().map_or(1, |array| array.indices.len());
         self.abandon_submission(&name);
-        let (queue, defaults) = self.entry_for(&options, elements)?;
+        let (queue, defaults) = self.entry_for(&options, elements, (owner, host))?;
         let terms = admission::apply_defaults(&mut options, &queue, &defaults)?;
-        if self.numbers.next >= self.numbers.reserved_until {
+        if self.numbers.next >= self.numbers.reserved_until
+            || guest_of.is_some_and(|namespace| !self.ensure_guest(namespace))
+        {
             return Ok(None);
         }
 
@@ -109,8 +120,9 @@ impl State {
         let submission = Submission {
             number,
             start: (!booked.is_empty()).then_some(EarlyStart { term: self.term, run }),
-            host: node.clone(),
-            uid: Some(*uid),
+            host: host.cloned(),
+            uid,
+            guest_of: guest_of.map(str::to_owned),
             args: shorten(&submit.args),
             warnings: submit
                 .warnings
@@ -136,11 +148,12 @@ impl State {
         let name = (self.namespace.clone(), object.name_any());
         self.observe(object);
         self.abandon_submission(&name.1);
+        let rights = self.authorise(caller)?;
         let job = self
             .by_name
             .get(&name)
             .and_then(|uid| self.jobs.get(uid))
-            .filter(|job| job.user.as_ref() == Some(&caller.user));
+            .filter(|job| rights.owns(job));
         job.map(Job::id)
             .ok_or_else(|| ErrorCode::InvalidRequest.because("the submission's token is another's"))
     }

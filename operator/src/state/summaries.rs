@@ -8,7 +8,7 @@ use pbs_crds::{
 };
 use pbs_syntax::NodeName;
 
-use super::{Effect, State, admission::NO_POLICY, nodes::NodeEntry};
+use super::{Effect, State, admission::NO_POLICY, nodes::NodeEntry, templates};
 
 /// The least time between two writes of one object: if only its counts have changed, and otherwise.
 const COUNTS_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
@@ -23,16 +23,27 @@ impl State {
     pub(super) fn node_status(&self, name: &NodeName, node: &NodeEntry) -> PbsNodeStatus {
         let books = self.cluster.nodes.get(name);
         let (np, free) = books.map_or((0, 0), |books| (books.cores(), books.free_cores()));
-        let is_up = node.connection.is_some();
-        let is_offline = node.object.as_ref().is_some_and(|object| object.spec.offline);
-        let flags =
-            [(!is_up, "down"), (is_offline, "offline"), (np > 0 && free == 0, "job-exclusive")];
+        let (is_up, is_new) = (node.connection.is_some(), node.facts.is_none());
+        let flags = [
+            (is_new, "preparing"),
+            (!is_up && !is_new, "down"),
+            (node.is_offline(), "offline"),
+            (np > 0 && free == 0, "job-exclusive"),
+        ];
         let flags: Vec<_> =
             flags.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)).collect();
-        let (reason, message) =
-            if is_up { ("Connected", "") } else { ("Down", "the node agent is not connected") };
+        let (reason, message) = match &node.problem {
+            Some(problem) => ("BadSetting", problem.as_str()),
+            None if is_new => ("Preparing", "waiting for the node agent's first report"),
+            None if !is_up => ("Down", "the node agent is not connected"),
+            None if node.machine.as_ref().is_some_and(|machine| machine.is_cordoned) => {
+                ("Cordoned", "the Node is cordoned")
+            }
+            None => ("Connected", ""),
+        };
         let stored = node.object.as_ref().and_then(|object| object.status.as_ref());
-        let ready = Condition::new("Ready", is_up, reason, message, self.now);
+        let ready =
+            Condition::new("Ready", is_up && node.problem.is_none(), reason, message, self.now);
         PbsNodeStatus {
             observed_generation: node
                 .object
@@ -40,6 +51,12 @@ impl State {
                 .and_then(|object| object.metadata.generation)
                 .unwrap_or(0),
             state: if flags.is_empty() { "free".to_owned() } else { flags.join(",") },
+            template: node
+                .template
+                .as_ref()
+                .map(|template| template.name.clone())
+                .filter(|name| !name.is_empty()),
+            properties: books.map(|books| books.properties.clone()).unwrap_or_default(),
             np,
             used: np - free,
             memory: books.map(|books| books.memory()).unwrap_or_default(),
@@ -82,7 +99,19 @@ impl State {
     }
 
     fn server_status(&self, server: &PbsServer, stored: &PbsServerStatus) -> PbsServerStatus {
-        let problem = self.guard.is_none().then(|| ("PolicyMissing", NO_POLICY.to_owned()));
+        let bad_template = || {
+            server
+                .spec
+                .node_templates
+                .iter()
+                .find_map(templates::problem_with)
+                .map(|problem| ("BadSetting", problem))
+        };
+        let problem = self
+            .guard
+            .is_none()
+            .then(|| ("PolicyMissing", NO_POLICY.to_owned()))
+            .or_else(bad_template);
         PbsServerStatus {
             observed_generation: server.metadata.generation.unwrap_or(0),
             conditions: self.health(
@@ -117,9 +146,13 @@ impl State {
         }
         for (name, node) in &self.nodes {
             let Some(object) = &node.object else {
-                changes.extend(node.connection.is_some().then(|| {
-                    (("new node", name.to_string()), true, Effect::CreateNode(name.clone()))
-                }));
+                let create = Effect::CreateNode(
+                    name.clone(),
+                    node.machine.as_ref().and_then(|machine| machine.uid.clone()),
+                );
+                changes.extend(
+                    node.is_expected().then(|| (("new node", name.to_string()), true, create)),
+                );
                 continue;
             };
             let (stored, status) =

@@ -14,6 +14,8 @@ fn operator(term: u64) -> State {
     let mut state = State::new("kube-pbs".into(), term, term * NUMBER_BLOCK, Timestamp::UNIX_EPOCH);
     state.set_guard(Some(Guard { since: Timestamp::UNIX_EPOCH, token: String::new() }));
     state.set_queue("q".into(), Some(from_value(json!({"metadata": {}, "spec": {}})).unwrap()));
+    state.set_namespace("default".into(), Some("0".into()));
+    state.set_guest("0".into(), 1);
     state
 }
 
@@ -29,7 +31,7 @@ impl Agent {
         let domains = vec![Domain { cores: [0].into_iter().collect(), memory: Size(1 << 30) }];
         let facts = NodeFacts {
             domains,
-            cpus: Default::default(),
+            cores: Vec::new(),
             isolation: IsolationKind::Affinity,
             uname: String::new(),
             message: None,
@@ -231,7 +233,7 @@ fn a_start_stored_with_the_creation_is_sent_only_if_it_is_still_booked() {
         let mut state = operator(1);
         state.settings.submit_hosts = vec!["n1".into()];
         let mut agent = Agent::connect(&mut state, "n1", "a", vec![]);
-        let caller = Caller { node: "n1".into(), uid: 1000, user: "ann".into() };
+        let caller = Caller::Local { node: "n1".into(), uid: 1000, user: "ann".into() };
         let options = object(1, json!({})).spec.options;
         let submit = pbs_protocol::Submit {
             token: Uuid::nil(),

@@ -19,6 +19,8 @@ use super::{
 /// How long a finished job stays in the plain table.
 const LISTED_FOR: SignedDuration = SignedDuration::from_mins(5);
 
+type Hosts = Vec<(NodeName, Option<Connection>)>;
+
 /// A job that matched a query. An array's elements are made from it outside the owning task.
 pub struct Match {
     whole: JobView,
@@ -120,7 +122,7 @@ impl State {
             let jobs =
                 self.by_number.values().filter_map(|uid| self.jobs.get(uid)).filter(is_recent);
             let shown = jobs.filter(|job| {
-                is_numbered(job) && rights.sees(job) && (queue.is_none() || job.queue == queue)
+                is_numbered(job) && rights.may_list(job) && (queue.is_none() || job.queue == queue)
             });
             shown.map(|job| Ok((job, None))).collect::<Vec<_>>()
         };
@@ -154,7 +156,7 @@ impl State {
         let mut reasons = Reasons::for_caller();
         let describe =
             |found: Answer<(&Job, Option<u32>)>| match found? {
-                (job, _) if !rights.sees(job) => Err(ErrorCode::Unauthorized
+                (job, _) if !rights.may_list(job) => Err(ErrorCode::Unauthorized
                     .because(format!("operation not permitted {}", job.id()))),
                 (job, index) => Ok(self.describe(job, index, query, &rights, &mut reasons)),
             };
@@ -183,7 +185,7 @@ impl State {
         let (session, usage) = progress.get(&0).copied().filter(|_| !job.is_array()).unzip();
         status.usage = usage.or(status.usage);
 
-        let shows_details = query.full && rights.controls(job);
+        let shows_details = query.full && rights.may_read(job);
         let mut options = JobOptions { script: None, ..(*job.options).clone() };
         if !shows_details {
             options = JobOptions {
@@ -234,16 +236,21 @@ impl State {
 
     pub fn query_nodes(&self, caller: &Caller) -> Answer<Vec<NodeView>> {
         self.authorise(caller)?;
-        let views = self.nodes.iter().map(|(name, node)| {
-            let jobs = node.holds.iter().filter_map(|(id, slice)| {
-                let job = self.jobs.get(&id.job)?;
-                Some((slice.cores.clone(), job.id_of(job.runs.get(&id.attempt)?.status.index)))
+        let views = self
+            .nodes
+            .iter()
+            .filter(|(_, node)| node.object.is_some() || node.is_expected())
+            .map(|(name, node)| {
+                let jobs = node.holds.iter().filter_map(|(id, slice)| {
+                    let job = self.jobs.get(&id.job)?;
+                    Some((slice.cores.clone(), job.id_of(job.runs.get(&id.attempt)?.status.index)))
+                });
+                let mut jobs: Vec<_> = jobs.collect();
+                jobs.sort_by_key(|(cores, _)| cores.first());
+                let spec =
+                    node.object.as_ref().map(|object| object.spec.clone()).unwrap_or_default();
+                NodeView { name: name.clone(), spec, status: self.node_status(name, node), jobs }
             });
-            let mut jobs: Vec<_> = jobs.collect();
-            jobs.sort_by_key(|(cores, _)| cores.first());
-            let spec = node.object.as_ref().map(|object| object.spec.clone()).unwrap_or_default();
-            NodeView { name: name.clone(), spec, status: self.node_status(name, node), jobs }
-        });
         Ok(views.collect())
     }
 
@@ -252,10 +259,10 @@ impl State {
         &self,
         caller: &Caller,
         id: JobId,
-    ) -> Result<(JobContext, Vec<(NodeName, Option<Connection>)>), Refusal> {
+    ) -> Result<(JobContext, Hosts), Refusal> {
         let rights = self.authorise(caller)?;
         let job = self.find(id).ok_or_else(|| ErrorCode::UnknownJob.because(id.to_string()))?;
-        rights.check_control(job)?;
+        rights.require(Rights::may_read, job)?;
         if job.is_array() && id.index().is_none() {
             let example = job.id_of(job.indices().first());
             return Err(ErrorCode::BadInput.because(format!(
@@ -277,10 +284,10 @@ impl State {
         let reach = |name: &NodeName| {
             (name.clone(), self.nodes.get(name).and_then(|node| node.connection.clone()))
         };
-        Ok((
-            job.context(id.index(), &self.settings.system_users),
-            hosts.into_iter().map(reach).collect(),
-        ))
+        let context = job.context(id.index(), &self.settings.system_users, &self.guests);
+        let context = context
+            .ok_or_else(|| ErrorCode::Unavailable.because("the job's guest does not exist"))?;
+        Ok((context, hosts.into_iter().map(reach).collect()))
     }
 }
 

@@ -1,15 +1,11 @@
 apiVersion: v1
-kind: Namespace
-metadata: {name: kube-pbs}
----
-apiVersion: v1
 kind: ServiceAccount
-metadata: {name: kube-pbs-operator, namespace: kube-pbs}
+metadata: {name: kube-pbs-operator, namespace: {{ .Release.Namespace | quote }}}
 ---
 # Agents have no rights. The account only lets them prove their node to the operator.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: kube-pbs-agent, namespace: kube-pbs}
+metadata: {name: kube-pbs-agent, namespace: {{ .Release.Namespace | quote }}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -24,6 +20,12 @@ rules:
   - apiGroups: [kube-pbs.io]
     resources: [pbsnodes]
     verbs: [create]
+  - apiGroups: [kube-pbs.io]
+    resources: [pbssessions]
+    verbs: [get, list, delete]
+  - apiGroups: [""]
+    resources: [namespaces, nodes]
+    verbs: [list, watch]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
     resourceNames: [kube-pbs]
@@ -39,11 +41,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: kube-pbs-operator}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kube-pbs-operator}
-subjects: [{kind: ServiceAccount, name: kube-pbs-operator, namespace: kube-pbs}]
+subjects: [{kind: ServiceAccount, name: kube-pbs-operator, namespace: {{ .Release.Namespace | quote }}}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: kube-pbs-operator, namespace: kube-pbs}
+metadata: {name: kube-pbs-operator, namespace: {{ .Release.Namespace | quote }}}
 rules:
   - apiGroups: [kube-pbs.io]
     resources: [pbsjobs]
@@ -65,6 +67,6 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: kube-pbs-operator, namespace: kube-pbs}
+metadata: {name: kube-pbs-operator, namespace: {{ .Release.Namespace | quote }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kube-pbs-operator}
-subjects: [{kind: ServiceAccount, name: kube-pbs-operator, namespace: kube-pbs}]
+subjects: [{kind: ServiceAccount, name: kube-pbs-operator, namespace: {{ .Release.Namespace | quote }}}]

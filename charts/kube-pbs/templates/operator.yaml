@@ -1,0 +1,55 @@
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: kube-pbs
+value: 1000000000
+description: The kube-pbs operator and node agents.
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: kube-pbs-operator
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector: {app.kubernetes.io/name: kube-pbs, app.kubernetes.io/component: operator}
+  ports:
+    - {name: grpc, port: 15001}
+    - {name: tunnel, port: 15002}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kube-pbs-operator
+  namespace: {{ .Release.Namespace }}
+spec:
+  replicas: 1
+  # A new pod is ready only once it has the lease, which the old one must first give up.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app.kubernetes.io/name: kube-pbs, app.kubernetes.io/component: operator}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: kube-pbs, app.kubernetes.io/component: operator}
+    spec:
+      serviceAccountName: kube-pbs-operator
+      priorityClassName: kube-pbs
+      {{- include "kube-pbs.placement" (list . .Values.operator) | nindent 6 }}
+      containers:
+        - name: operator
+          {{- include "kube-pbs.image" . | nindent 10 }}
+          args:
+            - operator
+            - --namespace={{ .Release.Namespace }}
+            - --identity=$(POD_NAME)
+            - --address=$(POD_IP)
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: grpc, containerPort: 15001}
+            - {name: tunnel, containerPort: 15002}
+          startupProbe: {httpGet: {path: /healthz, port: tunnel}, periodSeconds: 1, failureThreshold: 600}
+          readinessProbe: {httpGet: {path: /healthz, port: tunnel}, periodSeconds: 2, timeoutSeconds: 10, failureThreshold: 6}
+          livenessProbe: {httpGet: {path: /healthz, port: tunnel}, periodSeconds: 20, timeoutSeconds: 20, failureThreshold: 6}
+          resources: {{ toJson .Values.operator.resources }}
+          {{- include "kube-pbs.unprivileged" . | nindent 10 }}

@@ -1,0 +1,18 @@
+{{- if kindIs "map" .Values.server }}
+---
+apiVersion: kube-pbs.io/v1alpha1
+kind: PbsServer
+metadata:
+  name: pbs
+spec: {{ toJson .Values.server }}
+{{- end }}
+{{- range $name, $spec := .Values.queues }}
+{{- if kindIs "map" $spec }}
+---
+apiVersion: kube-pbs.io/v1alpha1
+kind: PbsQueue
+metadata:
+  name: {{ quote $name }}
+spec: {{ toJson $spec }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,43 @@
+image:
+  # Build it with `cargo xtask image`, and push it to a registry that the nodes can reach.
+  repository: localhost/kube-pbs
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The spec of the PbsServer; see `kubectl explain pbsserver.spec`. Set it to null to leave it to Git.
+server:
+  defaultQueue: batch
+
+# The specs of PbsQueues, by name. Set `batch` to null to leave it to Git.
+queues:
+  batch:
+    enabled: true
+
+# Who may use the batch system through Kubernetes. Users of a submit host need no entry.
+#   - name: physics
+#     subjects: [{kind: Group, name: physics}]
+#     role: user              # or operator, or manager
+#     namespaces: [physics]   # where they may apply jobs
+#     unixUsers: [alice]      # accounts that they may run as, besides those namespaces' guests
+access: []
+
+operator:
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  nodeSelector: {}
+  tolerations: []
+
+agent:
+  # Jobs run outside the agent's pod, and count against none of this.
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  nodeSelector: {}
+  tolerations: []
+  # On each host: job records, guests' files and the binary. It must allow execution.
+  stateDir: /var/lib/kube-pbs
+  # On each host: where qsub and the other commands are linked. Files of others are left alone.
+  linkDir: /usr/local/bin
+  # On each host's loopback: open while the agent is connected to the operator.
+  readyPort: 15003

@@ -1,0 +1,38 @@
+//! Node templates: which machines join, and what they offer.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use pbs_syntax::Scalar;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[serde_with::apply(Option => #[serde(skip_serializing_if = "Option::is_none")])]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeTemplate {
+    /// Shown on the nodes that the template applies to.
+    pub name: String,
+    /// The labels of the Nodes that it applies to. Left out, it applies to all.
+    pub selector: Option<LabelSelector>,
+    /// Words that jobs can ask for, as in `nodes=2:ppn=8:ib`, besides those of the PbsNode.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(regex(pattern = crate::node::PROPERTY)))]
+    pub properties: Vec<String>,
+    /// What a slot is: one of the `cores` with its sibling threads (the default), or one of the
+    /// `threads`. A node changes over when its running jobs have ended.
+    pub slots: Option<SlotKind>,
+    /// How many slots to offer. Defaults to all that are not reserved; more than that is refused.
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub np: Option<u32>,
+    /// How many cores, from the first on, are kept from jobs. Defaults to none.
+    #[schemars(range(max = 1_000_000))]
+    pub reserved_cores: Option<u32>,
+    /// Memory that is kept from jobs, such as `4gb`. Defaults to a sixteenth of the machine's.
+    pub reserved_memory: Option<Scalar>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum SlotKind {
+    Cores,
+    Threads,
+}

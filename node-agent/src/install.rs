@@ -1,0 +1,134 @@
+//! Putting kube-pbs on a real host, and taking it off again.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::{PermissionsExt, symlink},
+    },
+    path::{Path, PathBuf},
+};
+
+use pbs_protocol::{COMMANDS, DEFAULT_SOCKET};
+use pbs_supervisor::{at, keeper, record};
+use pbs_syntax::RunState;
+use rustix::thread::move_into_link_name_space;
+
+use crate::spool;
+
+pub const PROGRAM: &str = "kube-pbs";
+
+/// Where things go on a host.
+#[derive(Debug, Clone, clap::Args)]
+pub struct Places {
+    /// Directory for job records, scripts, guests' files and this program
+    #[arg(long, default_value = "/var/lib/kube-pbs")]
+    pub state_dir: PathBuf,
+    /// Directory in which the commands are linked
+    #[arg(long, default_value = "/usr/local/bin")]
+    pub link_dir: PathBuf,
+}
+
+impl Places {
+    pub fn commands(&self) -> PathBuf {
+        self.state_dir.join("bin")
+    }
+
+    pub fn keeper(&self) -> PathBuf {
+        self.state_dir.join("keeper")
+    }
+
+    /// Each link, and what it leads to.
+    fn links(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+        COMMANDS
+            .into_iter()
+            .chain([PROGRAM])
+            .map(|name| (self.link_dir.join(name), self.commands().join(PROGRAM)))
+    }
+}
+
+/// The pod's own files, which stay within reach after the agent has moved to the host.
+pub struct Pod {
+    root: File,
+    /// Its volumes stay mounted only while something refers to its namespace.
+    _namespace: File,
+}
+
+impl Pod {
+    /// Moves this process, which must have one thread, among the host's files and cgroups.
+    pub fn leave() -> io::Result<Self> {
+        let pod = Self { root: File::open("/")?, _namespace: File::open("/proc/self/ns/mnt")? };
+        for kind in ["cgroup", "mnt"] {
+            let path = PathBuf::from(format!("/proc/1/ns/{kind}"));
+            at(
+                &path,
+                File::open(&path)
+                    .and_then(|namespace| Ok(move_into_link_name_space(namespace.as_fd(), None)?)),
+            )?;
+        }
+        Ok(pod)
+    }
+
+    pub fn path_to(&self, file: &Path) -> PathBuf {
+        format!("/proc/self/fd/{}/{}", self.root.as_raw_fd(), file.display()).into()
+    }
+}
+
+/// Copies this program into `directory`, with the commands as links to it. Processes that run an
+/// earlier copy keep theirs.
+pub fn place_commands(directory: &Path) -> io::Result<()> {
+    at(directory, fs::create_dir_all(directory))?;
+    let draft = directory.join("new");
+    at(&draft, fs::copy("/proc/self/exe", &draft))?;
+    [directory, &draft]
+        .into_iter()
+        .try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o755)))?;
+    fs::rename(draft, directory.join(PROGRAM))?;
+    let mut missing =
+        COMMANDS.into_iter().map(|name| directory.join(name)).filter(|link| !link.exists());
+    missing.try_for_each(|link| at(&link, symlink(PROGRAM, &link)))
+}
+
+pub fn install(places: &Places) -> io::Result<()> {
+    place_commands(&places.commands())?;
+    for (link, target) in
+        places.links().filter(|(link, target)| fs::read_link(link).ok().as_ref() != Some(target))
+    {
+        // Torque's own commands may still be there, or the directory may be read-only. Jobs find ours anyway.
+        if let Err(error) = symlink(target, &link) {
+            tracing::warn!(link = %link.display(), %error, "cannot link a command; users will find it in {}", places.commands().display());
+        }
+    }
+    let sockets = Path::new(DEFAULT_SOCKET).parent().unwrap_or(Path::new("/"));
+    at(sockets, fs::create_dir_all(sockets))?;
+    keeper::ensure(&places.commands().join(PROGRAM), &places.keeper())
+}
+
+/// Removes all that the agent put on this host, guests' files included.
+pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
+    let lock = at(&places.state_dir, File::open(&places.state_dir))?;
+    let runs = spool::runs_in(&places.state_dir);
+    // Guards against a mistyped directory, since all of it is about to go.
+    at(&runs, fs::metadata(&runs))?;
+    lock.try_lock().map_err(|_| {
+        io::Error::other("the node agent is still running here; uninstall the chart first")
+    })?;
+    let is_live = |entry: &fs::DirEntry| matches!(record::read(&entry.path()), Ok(Some((_, state))) if !matches!(state, RunState::Ended(_)));
+    match fs::read_dir(&runs)?.flatten().filter(is_live).count() {
+        live @ 1.. if !kill_jobs => {
+            return Err(io::Error::other(format!(
+                "jobs still running here: {live}; wait for them, or add --kill-jobs"
+            )));
+        }
+        _ => pbs_supervisor::end_every_run(&runs, "kube-pbs was removed from the node")?,
+    }
+    keeper::stop(&places.keeper())?;
+    for (link, _) in
+        places.links().filter(|(link, target)| fs::read_link(link).ok().as_ref() == Some(target))
+    {
+        at(&link, fs::remove_file(&link))?;
+    }
+    let _ = fs::remove_file(DEFAULT_SOCKET);
+    at(&places.state_dir, fs::remove_dir_all(&places.state_dir))
+}

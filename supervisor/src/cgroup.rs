@@ -1,0 +1,73 @@
+//! What the two versions of cgroups have in common.
+
+use std::{
+    fmt::Display,
+    fs,
+    io::{self, ErrorKind},
+    path::Path,
+    time::Duration,
+};
+
+use pbs_syntax::{IndexSet, Size};
+use rustix::process::Pid;
+
+use crate::at;
+
+pub(crate) const ROOT: &str = "/sys/fs/cgroup";
+
+pub(crate) trait Cgroup {
+    /// Safe to repeat.
+    fn create(&self, cpus: &IndexSet, numa_nodes: &IndexSet) -> io::Result<()>;
+    /// Swap counts too, or a job over its limit would crawl instead of ending.
+    fn limit_memory(&self, limit: Size) -> io::Result<()>;
+    /// Moves the calling process in. It must have one thread.
+    fn enter(&self) -> io::Result<()>;
+    fn members(&self) -> Vec<Pid>;
+    /// Kills every member, and lets none fork its way out.
+    fn kill(&self);
+    fn cpu_time(&self) -> Duration;
+    /// Leaves out the page cache, which the kernel takes back when the job needs the room.
+    fn memory(&self) -> u64;
+    fn oom_kills(&self) -> u64;
+    fn remove(&self) -> io::Result<()>;
+}
+
+pub(crate) fn write(cgroup: &Path, file: &str, value: impl Display) -> io::Result<()> {
+    let path = cgroup.join(file);
+    at(&path, fs::write(&path, value.to_string()))
+}
+
+/// Empty if the cgroup is gone.
+pub(crate) fn read(cgroup: &Path, file: &str) -> String {
+    fs::read_to_string(cgroup.join(file)).unwrap_or_default()
+}
+
+/// The sum of these keys in a file of `key value` lines.
+pub(crate) fn sum_of(cgroup: &Path, file: &str, keys: &[&str]) -> u64 {
+    let text = read(cgroup, file);
+    let fields = text.lines().filter_map(|line| line.split_once(' '));
+    fields
+        .filter(|(key, _)| keys.contains(key))
+        .filter_map(|(_, value)| value.parse::<u64>().ok())
+        .sum()
+}
+
+pub(crate) fn members(cgroup: &Path) -> Vec<Pid> {
+    read(cgroup, "cgroup.procs")
+        .lines()
+        .filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
+        .collect()
+}
+
+/// A cgroup goes with its files, but not with the cgroups below it.
+pub fn remove_tree(cgroup: &Path) -> io::Result<()> {
+    match fs::remove_dir(cgroup) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
+        result => return at(cgroup, result),
+    }
+    let mut children =
+        fs::read_dir(cgroup)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
+    children.try_for_each(|child| remove_tree(&child))?;
+    at(cgroup, fs::remove_dir(cgroup))
+}
