@@ -67,6 +67,28 @@ spec:
                   all.
                 items:
                   properties:
+                    maxCores:
+                      description: On a shared node, the most slots that batch may have.
+                      format: int64
+                      maximum: 1000000.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    minCores:
+                      description: On a shared node, slots that are kept for batch even while no job runs.
+                      format: int64
+                      maximum: 1000000.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    mode:
+                      description: "`shared` (the default) lets jobs have what pods have not requested, and keeps pods off their cores. `dedicated` taints the node, and offers all of it."
+                      enum:
+                      - shared
+                      - dedicated
+                      - null
+                      nullable: true
+                      type: string
                     name:
                       description: Shown on the nodes that the template applies to.
                       type: string
@@ -88,7 +110,9 @@ spec:
                         type: string
                       type: array
                     reservedCores:
-                      description: How many cores, from the first on, are kept from jobs. Defaults to none.
+                      description: >-
+                        How many cores, from the first on, are kept from jobs. A shared node always
+                        keeps one, unless the kubelet's static CPU manager does the reserving.
                       format: int64
                       maximum: 1000000.0
                       minimum: 0.0

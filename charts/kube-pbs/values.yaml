@@ -39,5 +39,7 @@ agent:
   stateDir: /var/lib/kube-pbs
   # On each host: where qsub and the other commands are linked. Files of others are left alone.
   linkDir: /usr/local/bin
+  # On each host: the kubelet's directory, which tells whether it has the static CPU manager.
+  kubeletDir: /var/lib/kubelet
   # On each host's loopback: open while the agent is connected to the operator.
   readyPort: 15003

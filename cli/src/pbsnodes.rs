@@ -68,6 +68,7 @@ fn describe(node: &NodeView) -> String {
         let trouble = status
             .conditions
             .iter()
+            .filter(|condition| condition.kind == "Ready" || condition.status != "True")
             .map(|condition| &condition.message)
             .filter(|message| !message.is_empty());
         let message =
@@ -89,6 +90,8 @@ fn describe(node: &NodeView) -> String {
         ("properties", status.properties.join(",")),
         ("ntype", "cluster".to_owned()),
         ("jobs", jobs.join(",")),
+        ("cores_held", status.cores_held.clone().unwrap_or_default()),
+        ("memory_held", status.memory_held.clone().unwrap_or_default()),
         ("status", found.collect()),
         ("note", spec.note.clone().unwrap_or_default().replace(char::is_control, " ")),
     ];

@@ -39,6 +39,8 @@ pub enum Reason {
     NeverFits,
     NodesUnavailable,
     Resources,
+    Pods,
+    Claiming,
     NodeDown,
     Completed,
     NonZeroExit,
@@ -50,6 +52,7 @@ pub enum Reason {
     Cancelled,
     DependencyFailed,
     ElementsFailed,
+    Preempted,
     Lost,
 }
 
@@ -89,6 +92,9 @@ pub struct PbsJobStatus {
     /// How many times the job, or an element of the array, has been sent to nodes.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub attempts: u32,
+    /// How many of those attempts gave way to a pod after they had started.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub preemptions: u32,
     /// Nodes and slots, such as `n1/0-7+n2/0-7`. The script runs on the first.
     pub exec_host: Option<String>,
     /// The exit code; 256 plus the number of a fatal signal; or, as in Torque, -10 (memory),

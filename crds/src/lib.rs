@@ -25,7 +25,7 @@ pub use node::{IsolationKind, NodeFacts, PbsNode, PbsNodeSpec, PbsNodeStatus};
 pub use queue::{JobCounts, PbsQueue, PbsQueueSpec, PbsQueueStatus};
 pub use server::{PbsServer, PbsServerSpec, PbsServerStatus};
 pub use session::{PbsSession, PbsSessionSpec, Role};
-pub use template::{NodeTemplate, SlotKind};
+pub use template::{Mode, NodeTemplate, SlotKind};
 
 fn yes() -> bool {
     true

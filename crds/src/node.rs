@@ -79,10 +79,17 @@ pub struct PbsNodeStatus {
     pub used: u64,
     /// Memory that the node offers to jobs.
     pub memory: Size,
+    /// On a shared node, who holds its slots: jobs, pods, the system, or nobody.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cores_held: Option<String>,
+    /// The same for its memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_held: Option<String>,
     /// What the node's agent last reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub facts: Option<NodeFacts>,
-    /// `Ready` while the node's agent is connected and its settings can be met.
+    /// `Ready` while the node's agent is connected and its settings can be met. On a shared node,
+    /// `Fenced` while the kernel confirms that pods are kept off the jobs' cores.
     pub conditions: Vec<Condition>,
 }
 

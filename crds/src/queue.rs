@@ -59,6 +59,9 @@ pub struct PbsQueueSpec {
     /// Seconds between SIGTERM and SIGKILL when a job is ended. Defaults to the server's value.
     #[schemars(range(max = 3600))]
     pub kill_delay: Option<u32>,
+    /// Whether the queue's running jobs are ended and queued again when a pod needs their room.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub scavenger: bool,
     /// If set, the Unix users who may use the queue. `guest` stands for every guest, and `-name`
     /// shuts one user out.
     pub acl_users: Vec<String>,

@@ -17,13 +17,23 @@ pub struct NodeTemplate {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(inner(regex(pattern = crate::node::PROPERTY)))]
     pub properties: Vec<String>,
+    /// `shared` (the default) lets jobs have what pods have not requested, and keeps pods off
+    /// their cores. `dedicated` taints the node, and offers all of it.
+    pub mode: Option<Mode>,
+    /// On a shared node, slots that are kept for batch even while no job runs.
+    #[schemars(range(max = 1_000_000))]
+    pub min_cores: Option<u32>,
+    /// On a shared node, the most slots that batch may have.
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub max_cores: Option<u32>,
     /// What a slot is: one of the `cores` with its sibling threads (the default), or one of the
     /// `threads`. A node changes over when its running jobs have ended.
     pub slots: Option<SlotKind>,
     /// How many slots to offer. Defaults to all that are not reserved; more than that is refused.
     #[schemars(range(min = 1, max = 1_000_000))]
     pub np: Option<u32>,
-    /// How many cores, from the first on, are kept from jobs. Defaults to none.
+    /// How many cores, from the first on, are kept from jobs. A shared node always keeps one,
+    /// unless the kubelet's static CPU manager does the reserving.
     #[schemars(range(max = 1_000_000))]
     pub reserved_cores: Option<u32>,
     /// Memory that is kept from jobs, such as `4gb`. Defaults to a sixteenth of the machine's.
@@ -35,4 +45,11 @@ pub struct NodeTemplate {
 pub enum SlotKind {
     Cores,
     Threads,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Shared,
+    Dedicated,
 }

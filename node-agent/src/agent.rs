@@ -67,6 +67,7 @@ impl Agent {
             .and_then(|launch| launch.script.as_ref())
             .is_some_and(|script| script.alone);
         let (sender, command) = watch::channel(alone.then_some(Command::Start));
+        slice.iter().for_each(|slice| self.host.fence_in(id, slice));
         self.runs.insert(id, Run { slice, state: RunState::Preparing, command: sender });
         let states = self.state_sender.clone();
         let relay = Relay {
@@ -114,6 +115,7 @@ impl Agent {
             obeyed if term > obeyed => self.host.spool.set_term(term)?,
             _ => {}
         }
+        let mut pods = self.host.pod_report.subscribe();
         reports.send(Report::Hello(self.hello()?))?;
         tracing::info!(%node, term, "connected to the operator");
         // The probe only connects, so a full backlog is all that accepting must prevent.
@@ -132,6 +134,7 @@ impl Agent {
                     self.carry_out(order?.ok_or("the operator hung up")?, &node, &reports);
                 }
                 Some(Ok(_)) = OptionFuture::from(ready.as_ref().map(TcpListener::accept)) => {}
+                Ok(()) = pods.changed() => reports.send(Report::Pods(pods.borrow_and_update().clone()))?,
                 Some((id, state)) = self.states.recv() => {
                     if let Some(run) = self.runs.get_mut(&id) {
                         run.state = state.clone();
@@ -152,6 +155,7 @@ impl Agent {
             incarnation: self.host.spool.incarnation.clone(),
             facts: self.host.facts(),
             runs: self.runs.iter().map(known).collect(),
+            pods: self.host.pod_report.borrow().clone(),
             outputs: self.host.spool.guest_outputs()?,
         })
     }
@@ -159,6 +163,7 @@ impl Agent {
     fn carry_out(&mut self, order: Order, node: &NodeName, reports: &Reports) {
         match order {
             Order::Welcome { .. } => {}
+            Order::LimitMemory(limit) => self.host.neighbours().limit_memory(limit),
             Order::Prepare(launch) if self.runs.contains_key(&launch.run) => {}
             Order::Prepare(launch) => match self.holder_of(&launch.slice) {
                 None => self.follow(launch.run, Some(launch.slice.clone()), Some(*launch)),

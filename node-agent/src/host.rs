@@ -1,22 +1,25 @@
 //! This machine: it turns the operator's orders into requests that need no further look-up.
 
 use std::{
+    convert::Infallible,
     io,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use pbs_crds::{IsolationKind, NodeFacts};
-use pbs_protocol::{JobContext, Launch, RunAs, ScriptLaunch};
-use pbs_supervisor::{Account, Exec, Pool, Program, Request, Task, record};
-use pbs_syntax::{Cause, IndexSet, NodeName, Outcome, OutputFile, Stream};
+use pbs_protocol::{JobContext, Launch, PodReport, RunAs, ScriptLaunch};
+use pbs_supervisor::{Account, Exec, Pool, Program, Request, Task, fence::Fence, record};
+use pbs_syntax::{Cause, IndexSet, NodeName, Outcome, OutputFile, RunId, Slice, Stream};
 use rustix::thread::{CpuSet, sched_getaffinity};
+use tokio::sync::watch;
 
 use crate::{
     Settings,
     accounts::{Accounts, LookupError},
     environment::{self, Environment},
     install,
+    neighbours::{CHECK_INTERVAL, Neighbours},
     spawner::Spawner,
     spool::{Spool, private_directory},
     topology::Topology,
@@ -26,8 +29,8 @@ pub struct Host {
     settings: Settings,
     topology: Topology,
     pool: Pool,
-    /// The limit last set on the pool.
-    pool_memory: AtomicU64,
+    neighbours: Mutex<Neighbours>,
+    pub pod_report: watch::Sender<PodReport>,
     pub spool: Spool,
     pub spawner: Spawner,
     pub accounts: Accounts,
@@ -66,16 +69,50 @@ impl Host {
             }
         };
         pool.create(&topology.cpus(), &topology.numa_nodes())?;
+        let fence = settings
+            .sandbox
+            .is_none()
+            .then(|| Fence::new(pool.clone(), topology.cpus(), &settings.places.state_dir));
+        let neighbours = Mutex::new(Neighbours::new(pool.clone(), fence, &settings.kubelet_dir));
         let spawner = Spawner::new(settings.places.state_dir.clone());
         Ok(Self {
             settings,
             topology,
             pool,
-            pool_memory: AtomicU64::default(),
+            neighbours,
+            pod_report: watch::Sender::default(),
             spool,
             spawner,
             accounts: Accounts::default(),
         })
+    }
+
+    pub fn neighbours(&self) -> MutexGuard<'_, Neighbours> {
+        self.neighbours.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has the run's cores fenced from the next [`Self::tend`] on, if it wants that.
+    pub fn fence_in(&self, run: RunId, slice: &Slice) {
+        match self.topology.locate(slice).filter(|_| slice.fenced) {
+            Some((cpus, _)) => self.neighbours().add(run, cpus),
+            // A partition that lingers would keep this run from its own cores.
+            None => self.neighbours().drop_ended(),
+        }
+    }
+
+    pub fn tend(&self) {
+        let mut neighbours = self.neighbours();
+        neighbours.tend();
+        self.pod_report.send_if_modified(|report| {
+            std::mem::replace(report, neighbours.report.clone()) != neighbours.report
+        });
+    }
+
+    pub async fn tend_neighbours(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(CHECK_INTERVAL).await;
+            self.tend();
+        }
     }
 
     pub fn facts(&self) -> NodeFacts {
@@ -96,17 +133,13 @@ impl Host {
 
     /// The task for a launch, or the outcome of one that cannot be carried out.
     pub async fn task(&self, launch: Launch) -> Result<Task, Outcome> {
-        let Launch { run, job, slice, pool_memory, acl_groups, script } = launch;
-        if self.pool_memory.load(Ordering::Relaxed) != pool_memory.0 {
-            // A lower limit must not kill the jobs that are running; it waits for a later launch.
-            let is_set = self.pool.limit_memory(pool_memory).map_err(decline)?;
-            self.pool_memory.store(if is_set { pool_memory.0 } else { 0 }, Ordering::Relaxed);
-        }
+        let Launch { run, job, slice, acl_groups, script } = launch;
         let located = self.topology.locate(&slice);
         let (cpus, numa_nodes) =
             located.ok_or_else(|| decline(format!("it has no slots {}", slice.cores)))?;
         let account = self.account(&job, &slice.node).await?;
         self.check_groups(&account, &acl_groups).await?;
+        self.tend();
         let directory = self.spool.run_directory(run);
         let program = script
             .map(|script| self.program(&job, script, account, &slice.node, &directory))
@@ -292,6 +325,7 @@ impl Host {
                 .map(|(node, ranks)| format!("{node}\n").repeat(*ranks as usize))
                 .collect(),
             umask: script.umask,
+            is_rerun: script.is_rerun,
             limits: script.limits,
             kill_delay: script.kill_delay,
             account,

@@ -11,7 +11,7 @@ use std::{
 };
 
 use pbs_protocol::{COMMANDS, DEFAULT_SOCKET};
-use pbs_supervisor::{at, keeper, record};
+use pbs_supervisor::{Pool, at, fence::Fence, keeper, record};
 use pbs_syntax::RunState;
 use rustix::thread::move_into_link_name_space;
 
@@ -123,6 +123,8 @@ pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
         }
         _ => pbs_supervisor::end_every_run(&runs, "kube-pbs was removed from the node")?,
     }
+    let pool = Pool::of_host()?;
+    Fence::new(pool.clone(), pool.host_cpus()?, &places.state_dir).set(&Default::default())?;
     keeper::stop(&places.keeper())?;
     for (link, _) in
         places.links().filter(|(link, target)| fs::read_link(link).ok().as_ref() == Some(target))

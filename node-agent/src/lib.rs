@@ -9,6 +9,7 @@ mod agent;
 mod environment;
 mod host;
 mod install;
+mod neighbours;
 mod operator;
 mod run;
 mod socket;
@@ -36,6 +37,9 @@ pub struct Settings {
     token_file: PathBuf,
     #[command(flatten)]
     places: Places,
+    /// The kubelet's directory, where its CPU manager keeps its state
+    #[arg(long, default_value = "/var/lib/kubelet")]
+    kubelet_dir: PathBuf,
     /// Socket for the PBS commands
     #[arg(long, default_value = pbs_protocol::DEFAULT_SOCKET)]
     socket: PathBuf,
@@ -104,8 +108,10 @@ pub async fn run(mut settings: Settings) -> Result<(), Error> {
     let operator = Arc::new(Operator::new(&settings));
     let listener = socket::listen(&settings.socket).map_err(failed("open the local socket"))?;
     let agent = agent::Agent::adopt(host.clone()).map_err(failed("read the job records"))?;
+    host.tend();
     tokio::select! {
-        never = socket::serve(listener, host, operator.clone()) => match never {},
+        never = host.tend_neighbours() => match never {},
+        never = socket::serve(listener, host.clone(), operator.clone()) => match never {},
         () = agent.obey(&operator, settings.ready_port) => Err(Error::Stranded),
         _ = spawner.wait() => Err(Error::SpawnerEnded),
     }

@@ -35,6 +35,7 @@ impl Relay {
     pub async fn follow(mut self, launch: Option<Launch>) {
         let mut supervisor = None;
         let outcome = self.outcome(launch, &mut supervisor).await;
+        self.host.neighbours().remove(self.id);
         let _ = self.states.send((self.id, RunState::Ended(outcome)));
         while self.command.changed().await.is_ok() {}
         let _ = std::fs::remove_dir_all(self.host.spool.run_directory(self.id));

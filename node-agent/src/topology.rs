@@ -201,6 +201,7 @@ mod tests {
             node: "n".into(),
             cores: cores.parse().unwrap(),
             threads: false,
+            fenced: false,
             memory,
             bounded,
             ranks: 1,

@@ -4,7 +4,8 @@ use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use http::{HeaderValue, header::ACCEPT};
 use k8s_openapi::{
-    api::core::v1::ObjectReference, apimachinery::pkg::apis::meta::v1::OwnerReference,
+    api::core::v1::{Node, ObjectReference, Pod, Taint},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
 use kube::{
     Api, Client, Resource,
@@ -19,9 +20,11 @@ use serde_json::json;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::{
+    Settings,
+    ballast_pod::ballast_pod,
     ledger::Ledger,
     owner::Handle,
-    state::{Effect, ObjectKey, WriteResult},
+    state::{DEDICATED_TAINT, Effect, ObjectKey, WriteResult},
 };
 
 pub const MANAGER: &str = "kube-pbs";
@@ -62,15 +65,16 @@ pub async fn insist<T, F: Future<Output = kube::Result<T>>>(
 pub struct Writer {
     client: Client,
     ledger: Arc<Ledger>,
+    settings: Arc<Settings>,
     state: Handle,
     events: mpsc::Sender<(Box<ObjectReference>, Event)>,
     deletes: Arc<Semaphore>,
 }
 
 impl Writer {
-    pub fn new(client: Client, ledger: Ledger, state: Handle, identity: &str) -> Self {
+    pub fn new(client: Client, ledger: Ledger, state: Handle, settings: &Settings) -> Self {
         let reporter =
-            Reporter { controller: MANAGER.to_owned(), instance: Some(identity.to_owned()) };
+            Reporter { controller: MANAGER.to_owned(), instance: Some(settings.identity.clone()) };
         let recorder = Recorder::new(client.clone(), reporter);
         let (events, mut outbox) = mpsc::channel::<(Box<ObjectReference>, Event)>(EVENTS_WAITING);
         tokio::spawn(async move {
@@ -82,6 +86,7 @@ impl Writer {
         Self {
             client,
             ledger: Arc::new(ledger),
+            settings: Arc::new(settings.clone()),
             state,
             events,
             deletes: Arc::new(Semaphore::new(DELETES_AT_ONCE)),
@@ -136,6 +141,28 @@ impl Writer {
                     "create a PbsNode",
                     call(Api::all(self.client).create(&PostParams::default(), &node)).await,
                 );
+            }
+            Effect::CreateBallast { name, node, node_uid, requests } => {
+                let image = self.settings.ballast_image.as_deref().unwrap_or_default();
+                let create = async {
+                    let pod = ballast_pod(&name, &node, &node_uid, requests, image)
+                        .map_err(kube::Error::SerdeError)?;
+                    self.pods().create(&PostParams::default(), &pod).await
+                };
+                if let Err(error) = call(create).await {
+                    self.state
+                        .tell(move |state| {
+                            state.warn_about_node(&node, "BallastRefused", &error.to_string());
+                            state.give_up_block(&node, &name);
+                        })
+                        .await;
+                }
+            }
+            Effect::DeleteBallast(name) => {
+                delete(&self.pods(), &name, &DeleteParams::default()).await
+            }
+            Effect::Taint(name, is_dedicated) => {
+                log_failure("taint a node", call(self.taint(name.as_str(), is_dedicated)).await)
             }
             Effect::NodeStatus(name, status) => {
                 self.summarise::<PbsNode>(name.as_str(), status).await
@@ -192,13 +219,27 @@ impl Writer {
         let _turn = self.deletes.acquire().await;
         let preconditions =
             Preconditions { uid: Some(key.uid.to_string()), resource_version: None };
-        let (jobs, params) = (self.jobs(key), DeleteParams::default().preconditions(preconditions));
-        insist("delete a finished job", || async {
-            jobs.delete(&key.name, &params).await.map(drop).or_else(|error| {
-                if has_code(&error, 404) || has_code(&error, 409) { Ok(()) } else { Err(error) }
-            })
-        })
-        .await;
+        delete(&self.jobs(key), &key.name, &DeleteParams::default().preconditions(preconditions))
+            .await;
+    }
+
+    fn pods(&self) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &self.settings.namespace)
+    }
+
+    async fn taint(&self, name: &str, is_dedicated: bool) -> kube::Result<Node> {
+        let nodes = Api::<Node>::all(self.client.clone());
+        let node = nodes.get(name).await?;
+        let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
+        taints.retain(|taint| taint.key != DEDICATED_TAINT);
+        taints.extend(is_dedicated.then(|| Taint {
+            key: DEDICATED_TAINT.to_owned(),
+            effect: "NoSchedule".to_owned(),
+            ..Taint::default()
+        }));
+        // The list is replaced whole, so it must not have changed meanwhile.
+        let patch = json!({"metadata": {"resourceVersion": node.metadata.resource_version}, "spec": {"taints": taints}});
+        nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await
     }
 
     /// A failure is mended by the next tick that finds the stored status different.
@@ -213,6 +254,22 @@ impl Writer {
             (Api::<K>::all(self.client.clone()), PatchParams::apply(MANAGER).force());
         log_failure("write a status", call(api.patch_status(name, &params, &patch)).await);
     }
+}
+
+/// Returns when the object is gone, or is not the one that was meant.
+async fn delete<K: Clone + DeserializeOwned + Debug>(
+    api: &Api<K>,
+    name: &str,
+    params: &DeleteParams,
+) {
+    let is_moot = |error: &kube::Error| has_code(error, 404) || has_code(error, 409);
+    insist("delete an object", || async {
+        api.delete(name, params)
+            .await
+            .map(drop)
+            .or_else(|error| if is_moot(&error) { Ok(()) } else { Err(error) })
+    })
+    .await;
 }
 
 fn log_failure<T>(what: &str, result: kube::Result<T>) {

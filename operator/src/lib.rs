@@ -3,6 +3,7 @@
 //! `state` decides. The other modules carry events to it and its effects away.
 
 mod auth;
+mod ballast_pod;
 mod effects;
 mod guard;
 mod lease;
@@ -37,6 +38,9 @@ pub struct Settings {
     /// Name under which this replica holds the lease
     #[arg(long)]
     pub identity: String,
+    /// Image for ballast pods. Leave it out only where nodes have no kubelets, and so no pods
+    #[arg(long)]
+    pub ballast_image: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -86,16 +90,19 @@ async fn lead(client: &Client, settings: &Settings, authority: &Authority) -> Re
         Ledger::begin_term(client, namespace).await.map_err(cannot("open the ledger"))?;
     let term = ledger.term;
     let mut state = State::new(namespace.clone(), term, opening.first_number, owner::now());
+    if settings.ballast_image.is_some() {
+        state.share_with_pods();
+    }
     opening.guests.into_iter().for_each(|(namespace, uid)| state.set_guest(namespace, uid));
     let (handle, mut inbox) = owner::channel();
     let loaded = futures::future::join(
-        watch::start(client, &handle),
+        watch::start(client, &handle, settings.ballast_image.is_some()),
         guard::start(client, namespace, &handle),
     );
     inbox.load(&mut state, loaded.map(drop)).await;
     tracing::info!(term, "leading");
 
-    let writer = effects::Writer::new(client.clone(), ledger, handle.clone(), &settings.identity);
+    let writer = effects::Writer::new(client.clone(), ledger, handle.clone(), settings);
     let service = service::Service::new(client.clone(), namespace, term, handle);
     tokio::select! {
         reason = inbox.run(state, writer) => Err(Error::Deposed(reason)),

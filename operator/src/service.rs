@@ -191,6 +191,9 @@ impl Service {
                 Report::Run(id, run) => {
                     state.tell(move |state| state.node_reported(&node, &connection, id, run)).await
                 }
+                Report::Pods(report) => {
+                    state.tell(move |state| state.pods_reported(&node, &connection, report)).await
+                }
                 Report::Output { ticket, chunk } => {
                     _ = self
                         .0

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, fmt::Debug};
 
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::{Namespace, Node};
+use futures::{StreamExt, future::OptionFuture};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::{
     Api, Client, Resource, ResourceExt,
     core::DeserializeGuard,
@@ -41,7 +41,12 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + '
 }
 
 /// Starts the watches, and returns when each has sent its first list.
-pub async fn start(client: &Client, state: &Handle) {
+pub async fn start(client: &Client, state: &Handle, with_pods: bool) {
+    let pods = with_pods.then(|| {
+        follow_by_name::<Pod>(client, state, |state, key, pod| {
+            state.set_pod(key, pod.map(Into::into))
+        })
+    });
     let jobs = follow(client, state, |change: Change<PbsJob>| {
         move |state: &mut State| match change {
             Change::Listed(jobs) => state.observe_all(jobs),
@@ -53,6 +58,7 @@ pub async fn start(client: &Client, state: &Handle) {
     });
     tokio::join!(
         jobs,
+        OptionFuture::from(pods),
         follow_by_name::<Node>(client, state, |state, name, node| state
             .set_machine(name.as_str().into(), node.map(Into::into))),
         follow_by_name::<Namespace>(client, state, |state, name, namespace| state
@@ -64,7 +70,13 @@ pub async fn start(client: &Client, state: &Handle) {
     );
 }
 
-/// For kinds whose objects are simply there or not.
+fn key_of(object: &impl Watched) -> String {
+    object
+        .namespace()
+        .map_or_else(|| object.name_any(), |namespace| format!("{namespace}/{}", object.name_any()))
+}
+
+/// For kinds whose objects are simply there or not. Their keys are `name` or `namespace/name`.
 async fn follow_by_name<K: Watched>(
     client: &Client,
     state: &Handle,
@@ -76,16 +88,16 @@ async fn follow_by_name<K: Watched>(
             Change::Listed(objects) => (objects, std::mem::take(&mut known)),
             Change::Applied(object) => (vec![object], BTreeSet::new()),
             Change::Deleted(object) => {
-                (Vec::new(), known.take(&object.name_any()).into_iter().collect())
+                (Vec::new(), known.take(&key_of(&object)).into_iter().collect())
             }
         };
         for object in &present {
-            gone.remove(&object.name_any());
-            known.insert(object.name_any());
+            gone.remove(&key_of(object));
+            known.insert(key_of(object));
         }
         move |state: &mut State| {
             gone.into_iter().for_each(|name| set(state, name, None));
-            present.into_iter().for_each(|object| set(state, object.name_any(), Some(object)));
+            present.into_iter().for_each(|object| set(state, key_of(&object), Some(object)));
         }
     };
     follow(client, state, translate).await;

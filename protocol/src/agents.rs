@@ -2,10 +2,12 @@
 //!
 //! It opens with [`Order::Welcome`], which the agent answers with [`Report::Hello`].
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use pbs_crds::NodeFacts;
-use pbs_syntax::{JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop, Stream};
+use pbs_syntax::{
+    IndexSet, JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop, Stream,
+};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -18,6 +20,8 @@ pub enum Order {
         term: u64,
         node: NodeName,
     },
+    /// What all the node's jobs together may use.
+    LimitMemory(Size),
     /// Take a share of the node for a run. Sent once, after the run is in the job's status.
     Prepare(Box<Launch>),
     /// Start the script; every node of the run has prepared. May be repeated.
@@ -40,6 +44,7 @@ pub enum Order {
 pub enum Report {
     Hello(Hello),
     Run(RunId, RunState),
+    Pods(PodReport),
     /// `None` if the node has no such file.
     Output {
         ticket: u64,
@@ -55,6 +60,23 @@ pub struct Hello {
     pub runs: Vec<KnownRun>,
     /// Jobs whose output the node keeps.
     pub outputs: Vec<Uuid>,
+    pub pods: PodReport,
+}
+
+/// How the node keeps pods and jobs apart.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct PodReport {
+    pub fence: Option<FenceState>,
+    /// Under the static CPU manager, the CPUs that each pod has to itself, by its UID.
+    pub grants: Option<BTreeMap<String, IndexSet>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FenceState {
+    Partition,
+    NarrowedPods,
+    StaticCpuManager,
+    Open(String),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -98,8 +120,6 @@ pub struct Launch {
     pub run: RunId,
     pub job: JobContext,
     pub slice: Slice,
-    /// What all the node's jobs together may use.
-    pub pool_memory: Size,
     /// Unless empty, the user must be in one of these groups.
     pub acl_groups: Vec<String>,
     /// Only for the run's first node; the others just hold their share.
@@ -113,6 +133,7 @@ pub struct ScriptLaunch {
     pub limits: Limits,
     pub kill_delay: u32,
     pub umask: u32,
+    pub is_rerun: bool,
     /// Cores and `OMP_NUM_THREADS` of the request's first chunk.
     pub cores_per_node: u32,
     pub threads: Option<u32>,

@@ -1,8 +1,8 @@
 //! Why a job waits. Worked out when asked, so planning never pays for it.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
-use pbs_syntax::{Chunk, Request, Size};
+use pbs_syntax::{Chunk, NodeName, Request, Size};
 
 use crate::{Candidate, Cluster, Node, node::Demand, placement::place};
 
@@ -28,6 +28,16 @@ pub enum WaitReason {
     NodesUnavailable {
         unavailable: usize,
     },
+    /// There is room on shared nodes, which is being claimed from Kubernetes.
+    Claiming,
+    /// No job stands in the way, but what pods request does.
+    Pods {
+        cores: u64,
+        pod_cores: u64,
+        pod_memory: Size,
+        free_cores: u64,
+        free_memory: Size,
+    },
     Busy {
         cores: u64,
         free_cores: u64,
@@ -42,30 +52,48 @@ pub fn explain(cluster: &Cluster, candidate: &Candidate) -> WaitReason {
         return reason;
     }
     let request = candidate.request;
-    let idle: Vec<_> = cluster.nodes.iter().map(|(name, node)| (name, node.emptied())).collect();
-    let idle_nodes = || idle.iter().map(|(name, node)| (*name, node));
-    if place(idle_nodes().filter(|(_, node)| node.available), request).is_some() {
+    let fits = |nodes: &Nodes, is_usable: fn(&Node) -> bool| {
+        place(nodes.iter().filter(|(_, node)| is_usable(node)), request).is_some()
+    };
+    let stretched = cluster.stretched();
+    let without_jobs: Nodes =
+        stretched.nodes.iter().map(|(name, node)| (name.clone(), node.emptied())).collect();
+    let mut idle = without_jobs.clone();
+    idle.values_mut().for_each(|node| node.share = None);
+
+    let available = || stretched.nodes.values().filter(|node| node.available);
+    let (cores, free_cores) = (request.cores(), stretched.free_cores());
+    let free_memory = Size(available().map(|node| node.free_memory().0).sum());
+    let pods = || available().filter_map(|node| node.share.as_ref()).map(|share| share.pods);
+    if pods().next().is_some() && fits(&stretched.nodes, |node| node.available) {
+        WaitReason::Claiming
+    } else if fits(&without_jobs, |node| node.available) {
         let named = request
             .chunks
             .iter()
-            .filter_map(|chunk| Some(chunk.memory?.0 * u64::from(chunk.count)));
-        let available = cluster.nodes.values().filter(|node| node.available);
+            .filter_map(|chunk| Some(chunk.memory?.0.saturating_mul(chunk.count.into())));
         WaitReason::Busy {
-            cores: request.cores(),
-            free_cores: cluster.free_cores(),
+            cores,
+            free_cores,
             memory: named.reduce(u64::saturating_add).map(Size),
-            free_memory: Size(available.map(|node| node.free_memory().0).sum()),
+            free_memory,
         }
-    } else if place(idle_nodes(), request).is_some() {
+    } else if fits(&idle, |node| node.available) {
+        let (pod_cores, pod_memory) =
+            (pods().map(|pods| pods.cores).sum(), Size(pods().map(|pods| pods.memory).sum()));
+        WaitReason::Pods { cores, pod_cores, pod_memory, free_cores, free_memory }
+    } else if fits(&idle, |_| true) {
         WaitReason::NodesUnavailable {
-            unavailable: idle_nodes().filter(|(_, node)| !node.available).count(),
+            unavailable: idle.values().filter(|node| !node.available).count(),
         }
     } else {
         WaitReason::NeverFits { obstacle: obstacle(&idle, request) }
     }
 }
 
-fn obstacle(idle: &[(&pbs_syntax::NodeName, Node)], request: &Request) -> String {
+type Nodes = BTreeMap<NodeName, Node>;
+
+fn obstacle(idle: &Nodes, request: &Request) -> String {
     let of_chunk = |chunk: &Chunk| {
         let called = |name: &String| idle.iter().any(|(own, node)| node.is_called(own, name));
         if let Some(unknown) = chunk.names.iter().find(|name| !called(name)) {
@@ -86,7 +114,18 @@ fn obstacle(idle: &[(&pbs_syntax::NodeName, Node)], request: &Request) -> String
         if chunk.gpus > 0 {
             Some("it needs GPUs, and no node offers any".to_owned())
         } else if u64::from(chunk.cores) > cores {
-            Some(format!("it needs {} cores on one node, and the largest has {cores}", chunk.cores))
+            let is_shared = matching.iter().any(|node| node.ceiling.is_some());
+            let fix = if is_shared {
+                format!(
+                    " beside its pods, so ppn={cores} fits; `mode: dedicated` in a node template offers every core"
+                )
+            } else {
+                String::new()
+            };
+            Some(format!(
+                "it needs {} cores on one node, and the largest has {cores}{fix}",
+                chunk.cores
+            ))
         } else if let Some(asked) = chunk.memory.filter(|asked| *asked > memory) {
             Some(format!(
                 "it needs {} on one node, and the largest has {}",
@@ -99,7 +138,7 @@ fn obstacle(idle: &[(&pbs_syntax::NodeName, Node)], request: &Request) -> String
             None
         }
     };
-    let cores: u64 = idle.iter().map(|(_, node)| node.cores()).sum();
+    let cores: u64 = idle.values().map(Node::cores).sum();
     if cores == 0 {
         return "no node has joined".to_owned();
     }
@@ -125,6 +164,20 @@ impl fmt::Display for WaitReason {
             }
             Self::NodesUnavailable { unavailable } => {
                 write!(f, "it needs nodes that are down or offline ({unavailable} are)")
+            }
+            Self::Claiming => {
+                write!(f, "its cores are being claimed from Kubernetes, with ballast pods")
+            }
+            Self::Pods { cores, pod_cores, pod_memory, free_cores, free_memory } => {
+                write!(f, "waiting for pods to leave room: it needs {cores} of the cores")?;
+                if !f.alternate() {
+                    return Ok(());
+                }
+                let (pod_memory, free_memory) = (pod_memory.roughly(), free_memory.roughly());
+                write!(
+                    f,
+                    "; pods request {pod_cores} and {pod_memory}, and {free_cores} and {free_memory} are free"
+                )
             }
             Self::Busy { cores, free_cores, memory, free_memory } => {
                 let plural = if *cores == 1 { "" } else { "s" };

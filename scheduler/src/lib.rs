@@ -9,7 +9,7 @@ mod placement;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use explain::{WaitReason, explain};
-pub use node::Node;
+pub use node::{Amount, Node, Share};
 use pbs_syntax::{NodeName, Request, Slice};
 
 /// Everything that decides whether a job can start.
@@ -45,6 +45,17 @@ impl Cluster {
         if let Some(node) = self.nodes.get_mut(&slice.node) {
             node.release(slice);
         }
+    }
+
+    /// The cluster as if batch held all that it could of every shared node. A plan for it shows
+    /// what is worth claiming.
+    pub fn stretched(&self) -> Self {
+        let nodes = self
+            .nodes
+            .iter()
+            .map(|(name, node)| (name.clone(), node.clone().stretched()))
+            .collect();
+        Self { scheduling: self.scheduling, nodes, queues: self.queues.clone() }
     }
 
     fn free_cores(&self) -> u64 {

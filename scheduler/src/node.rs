@@ -1,6 +1,6 @@
 //! One node's books: what it offers, what is held, and which cores and memory to give next.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use pbs_syntax::{Chunk, Domain, IndexSet, NodeName, Size, Slice};
 
@@ -11,11 +11,41 @@ pub struct Node {
     pub available: bool,
     /// Whether its slots are threads rather than cores.
     pub threads: bool,
+    /// Batch's part, if the node also runs pods.
+    pub share: Option<Share>,
+    /// The most slots that batch may ever have of those on offer.
+    pub ceiling: Option<u64>,
+    /// Slots that are not on offer, though the memory that goes with them is.
+    pub kept_cores: u64,
     domains: Vec<Domain>,
     /// Holders of each core. After a restart an ended run and its successor may both be on record.
     holders: BTreeMap<u32, u32>,
     charged: Vec<u64>,
     free: IndexSet,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub cores: u64,
+    pub memory: u64,
+}
+
+impl Amount {
+    pub fn of(slice: &Slice) -> Self {
+        Self { cores: slice.cores.len(), memory: slice.memory.iter().map(|size| size.0).sum() }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Share {
+    /// What is kept from pods now. Jobs start only within it.
+    pub held: Amount,
+    /// The slots that it consists of, if the kubelet chooses them.
+    pub only: Option<IndexSet>,
+    /// What could be held, as pods have not asked for it.
+    pub reachable: Amount,
+    /// What pods have asked for.
+    pub pods: Amount,
 }
 
 /// What the chunks placed on one node add up to.
@@ -36,11 +66,41 @@ impl Node {
     }
 
     pub fn cores(&self) -> u64 {
+        self.offered_cores().min(self.ceiling.unwrap_or(u64::MAX))
+    }
+
+    fn offered_cores(&self) -> u64 {
         self.domains.iter().map(|domain| domain.cores.len()).sum()
     }
 
+    pub fn used(&self) -> Amount {
+        Amount { cores: self.holders.len() as u64, memory: self.charged.iter().sum() }
+    }
+
+    /// This many cores with the memory that goes with them.
+    pub fn share_of(&self, cores: u64) -> Amount {
+        Amount {
+            cores,
+            memory: Size(self.memory().0 / (self.offered_cores() + self.kept_cores).max(1))
+                .roughly()
+                .0
+                * cores,
+        }
+    }
+
+    fn free_slots(&self) -> Cow<'_, IndexSet> {
+        match self.share.as_ref().and_then(|share| share.only.as_ref()) {
+            Some(only) => Cow::Owned(self.free.intersection(only)),
+            None => Cow::Borrowed(&self.free),
+        }
+    }
+
     pub fn free_cores(&self) -> u64 {
-        self.free.len()
+        let most =
+            self.share.as_ref().map(|share| share.held.cores).into_iter().chain(self.ceiling).min();
+        self.free_slots()
+            .len()
+            .min(most.unwrap_or(u64::MAX).saturating_sub(self.holders.len() as u64))
     }
 
     pub fn memory(&self) -> Size {
@@ -48,7 +108,12 @@ impl Node {
     }
 
     pub fn free_memory(&self) -> Size {
-        Size((0..self.domains.len()).map(|domain| self.free_memory_in(domain)).sum())
+        let free: u64 = (0..self.domains.len()).map(|domain| self.free_memory_in(domain)).sum();
+        Size(
+            self.share.as_ref().map_or(free, |share| {
+                free.min(share.held.memory.saturating_sub(self.used().memory))
+            }),
+        )
     }
 
     fn free_memory_in(&self, domain: usize) -> u64 {
@@ -79,15 +144,17 @@ impl Node {
         }
     }
 
-    /// This node with nothing running on it.
+    /// This node with no job running on it.
     pub(crate) fn emptied(&self) -> Self {
-        let mut node = Self {
-            properties: self.properties.clone(),
-            available: self.available,
-            ..Self::default()
-        };
+        let mut node = Self { holders: BTreeMap::new(), charged: Vec::new(), ..self.clone() };
         node.offer(self.domains.clone());
         node
+    }
+
+    /// This node as if batch held all that it could.
+    pub(crate) fn stretched(mut self) -> Self {
+        self.share.iter_mut().for_each(|share| (share.held, share.only) = (share.reachable, None));
+        self
     }
 
     pub(crate) fn is_called(&self, own_name: &NodeName, name: &str) -> bool {
@@ -109,9 +176,7 @@ impl Node {
 
     /// A chunk that names no memory is charged its cores' share of the node's.
     fn charge(&self, chunk: &Chunk) -> u64 {
-        let share =
-            || Size(self.memory().0 / self.cores().max(1)).roughly().0 * u64::from(chunk.cores);
-        chunk.memory.map_or_else(share, |size| size.0)
+        chunk.memory.map_or_else(|| self.share_of(chunk.cores.into()).memory, |size| size.0)
     }
 
     pub(crate) fn add(&self, demand: &mut Demand, chunk: &Chunk, copies: u32) {
@@ -127,8 +192,11 @@ impl Node {
         if exclusive {
             demand.cores = self.free_cores();
         }
-        let free: Vec<_> =
-            self.domains.iter().map(|domain| domain.cores.intersection(&self.free)).collect();
+        let free: Vec<_> = self
+            .domains
+            .iter()
+            .map(|domain| domain.cores.intersection(&self.free_slots()))
+            .collect();
         let mut order: Vec<_> = (0..free.len()).collect();
         order.sort_by_key(|&domain| {
             let cores = free[domain].len();
@@ -157,6 +225,7 @@ impl Node {
             node: name.clone(),
             cores,
             threads: self.threads,
+            fenced: self.share.is_some(),
             memory,
             bounded: !demand.unbounded,
             ranks: demand.ranks,

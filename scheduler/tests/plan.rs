@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pbs_scheduler::{Candidate, Cluster, Node, Queue, WaitReason, explain, plan};
+use pbs_scheduler::{Amount, Candidate, Cluster, Node, Queue, Share, WaitReason, explain, plan};
 use pbs_syntax::{Domain, Request, Size, Slice, exec_host};
 use proptest::{prelude::*, test_runner::RngSeed};
 
@@ -186,5 +186,30 @@ proptest! {
             let never_fits = matches!(explain(&cluster, &candidate(request)), WaitReason::NeverFits { .. });
             prop_assert!(never_fits);
         }
+    }
+}
+
+#[test]
+fn on_a_shared_node_jobs_start_only_within_what_is_held() {
+    let amount = |cores| Amount { cores, memory: 2 * GB * cores };
+    let mut cluster = cluster(1);
+    let node = cluster.nodes.values_mut().next().unwrap();
+    node.ceiling = Some(7);
+    node.share = Some(Share {
+        held: amount(2),
+        only: Some("5-6".parse().unwrap()),
+        reachable: amount(4),
+        pods: amount(4),
+    });
+    assert_eq!(hosts(&mut cluster, &["ncpus=3", "mem=5gb", "ncpus=2"]), ["-", "-", "n1/5-6"]);
+    assert_eq!(hosts(&mut cluster.stretched(), &["ncpus=3", "ncpus=2"]), ["-", "n1/0-1"]);
+    for (list, words) in [
+        ("ncpus=2", "being claimed"),
+        ("ncpus=3", "waiting for other jobs"),
+        ("ncpus=5", "it needs 5 of the cores; pods request 4 and 8gb, and 2 and 4gb are free"),
+        ("ncpus=8", "ppn=7 fits; `mode: dedicated`"),
+    ] {
+        let reason = format!("{:#}", explain(&cluster, &candidate(&request(list))));
+        assert!(reason.contains(words), "{list}: {reason}");
     }
 }

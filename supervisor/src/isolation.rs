@@ -48,6 +48,8 @@ impl Pool {
 
     pub fn create(&self, cpus: &IndexSet, numa_nodes: &IndexSet) -> io::Result<()> {
         match self {
+            // The fence may have made it a partition of fewer CPUs, which must stay as it is.
+            Self::CgroupV2(pool) if pool.0.exists() => pool.hand_down_controllers(),
             Self::CgroupV2(pool) => {
                 pool.create(cpus, numa_nodes).and_then(|()| pool.hand_down_controllers())
             }

@@ -84,8 +84,8 @@ fn become_job(task: &Task, program: &Program, cell: &Cell) -> Result<Infallible,
     process::umask(Mode::from(program.umask));
 
     let redirect = || {
-        stdio::dup2_stderr(output::open(&program.stderr, true)?)?;
-        Ok(stdio::dup2_stdout(output::open(&program.stdout, true)?)?)
+        stdio::dup2_stderr(output::open(&program.stderr, !program.is_rerun)?)?;
+        Ok(stdio::dup2_stdout(output::open(&program.stdout, !program.is_rerun)?)?)
     };
     redirect().map_err(|error| {
         failed(

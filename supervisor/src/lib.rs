@@ -6,6 +6,7 @@
 mod cgroup;
 mod cgroup_v1;
 mod cgroup_v2;
+pub mod fence;
 mod isolation;
 pub mod keeper;
 mod launch;

@@ -284,7 +284,7 @@ impl<'a> Supervisor<'a> {
 /// Torque reports how the login shell ended, as the parent of the script.
 fn torque_status(status: ExitStatus, exec: &Exec, cause: Cause) -> Option<i32> {
     match (status.signal(), exec, cause) {
-        (_, Exec::Script { .. }, Cause::Cancelled) => Some(256 + libc::SIGTERM),
+        (_, Exec::Script { .. }, Cause::Cancelled | Cause::Preempted) => Some(256 + libc::SIGTERM),
         (Some(signal), Exec::Script { .. }, _) => Some(128 + signal),
         (Some(signal), Exec::Command(_), _) => Some(256 + signal),
         (None, ..) => status.code(),

@@ -62,6 +62,8 @@ pub struct Program {
     pub umask: u32,
     pub stdout: OutputFile,
     pub stderr: OutputFile,
+    /// Whether the files hold the output of an earlier attempt, which is kept.
+    pub is_rerun: bool,
     pub node_file: PathBuf,
     pub node_file_text: String,
     pub limits: Limits,

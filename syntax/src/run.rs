@@ -23,6 +23,9 @@ pub struct Slice {
     /// Whether a slot is a thread, numbered as the kernel does, rather than a core.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub threads: bool,
+    /// Whether the node also runs pods, which must be kept off these cores.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fenced: bool,
     /// Memory charged to each of the node's NUMA domains, in order.
     pub memory: Vec<Size>,
     /// Whether the job named this memory, and is therefore held to it.
@@ -65,9 +68,11 @@ pub enum Cause {
     Memory,
     /// Someone cancelled or deleted the job.
     Cancelled,
+    /// A pod needs the room of a scavenger job.
+    Preempted,
     /// The job cannot start as it is written, so another attempt would fail too.
     LaunchFailed,
-    /// Nothing of the job ran on this node. This is the only proof that allows another attempt.
+    /// Nothing of the job ran on this node.
     NotStarted,
     /// The job may have run, and its result is unknown.
     Lost,
@@ -102,7 +107,7 @@ impl Outcome {
     /// An outcome with the exit status that Torque gives its cause.
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
         let exit_status = match cause {
-            Cause::Exited | Cause::Cancelled | Cause::NotStarted => None,
+            Cause::Exited | Cause::Cancelled | Cause::Preempted | Cause::NotStarted => None,
             Cause::LaunchFailed => Some(Self::BAD_START),
             Cause::Lost => Some(-4),
             Cause::Memory => Some(-10),

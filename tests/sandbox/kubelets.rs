@@ -60,6 +60,7 @@ fn a_plain_install_works_and_a_reinstall_repeats_no_number() {
     let pbs = start();
     assert_eq!(pbs.sh("qsub -W block=true -o /dev/null -j oe -- true"), "1.pbs");
     pbs.sh("kubectl delete pbsjobs --all -A; helm uninstall kube-pbs --namespace kube-pbs --wait");
+    pbs.sh("kubectl delete pods --namespace kube-pbs -l app.kubernetes.io/component=ballast");
     pbs.until("kubectl get pods --namespace kube-pbs 2>&1", "No resources");
     pbs.sh("kubectl get crd/pbsjobs.kube-pbs.io validatingadmissionpolicy/kube-pbs");
     pbs.on_node("n2", "/usr/local/bin/kube-pbs clean-host");
@@ -99,6 +100,8 @@ fn jobs_run_on_through_upgrades() {
 }
 
 pub fn jobs_outlive_their_agent_on(pbs: &Sandbox, node: &str) {
+    // Two jobs need every core of the smallest machine that can run these tests.
+    pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [{"name": "all", "mode": "dedicated"}]}));
     for name in ["first", "second"] {
         let script = format!(
             "echo $$ >> {name}.starts; until [ -e {name}.gate ]; do sleep 0.5; done; echo done; exit 42"

@@ -13,5 +13,6 @@ mod root;
 mod sandbox;
 mod scheduling;
 mod settings;
+mod sharing;
 mod trust;
 mod vm;

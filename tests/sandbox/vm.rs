@@ -7,6 +7,7 @@ use serde_json::json;
 use crate::{
     harness::{BINARY, Sandbox, assert_has},
     kubelets::{add_users, jobs_outlive_their_agent_on},
+    sharing,
 };
 
 const SHOW: &str = "grep -E '^(Cpus|Mems)_allowed_list' /proc/$$/status | cut -f2 | xargs";
@@ -19,6 +20,7 @@ fn on_a_host_with_systemd_and_cgroup_v2() {
     let pbs = Sandbox::start_with(Command::new(BINARY), &["--kubelet", "--vm", &machine]);
     add_users(&pbs, &["n2"]);
     assert_has(&pbs.on_node("n2", "ps -o cgroup:200= -C kube-pbs"), "kubepods-burstable.slice");
+    pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [{"name": "all", "mode": "dedicated"}]}));
     let facts = &pbs.await_status("pbsnode/n2", "np", 4)["facts"];
     assert_eq!(
         (&facts["isolation"], &facts["cores"]),
@@ -59,7 +61,7 @@ fn on_a_host_with_systemd_and_cgroup_v2() {
 
     pbs.patch(
         "pbsserver/pbs",
-        json!({"nodeTemplates": [{"name": "threads", "slots": "threads", "reservedCores": 0}]}),
+        json!({"nodeTemplates": [{"name": "threads", "slots": "threads", "mode": "dedicated"}]}),
     );
     submit("thread", "ncpus=1", SHOW);
     pbs.await_status("pbsjob/thread", "reason", "NodesUnavailable");
@@ -70,7 +72,12 @@ fn on_a_host_with_systemd_and_cgroup_v2() {
 
     jobs_outlive_their_agent_on(&pbs, "n2");
 
-    pbs.sh("helm uninstall kube-pbs --namespace kube-pbs --wait");
+    pbs.patch("pbsserver/pbs", json!({"nodeTemplates": null}));
+    sharing::fence_holds_on(&pbs, "n2", "Partition");
+    sharing::static_cpu_manager_is_followed_on(&pbs, "n2", "0-1");
+    sharing::guaranteed_pod_stays_pinned_on(&pbs, "n2");
+
+    pbs.sh("helm uninstall kube-pbs --namespace kube-pbs --wait; kubectl delete pods --all --namespace kube-pbs");
     pbs.until("on-node n2 '/usr/local/bin/kube-pbs clean-host && echo clean'", "clean");
     pbs.until("on-node n2 'pgrep -x kube-pbs || echo none'", "none");
     pbs.on_node("n2", "test ! -e /sys/fs/cgroup/kubepbs.slice; test ! -e /var/lib/kube-pbs");

@@ -273,6 +273,8 @@ spec:
                           - NeverFits
                           - NodesUnavailable
                           - Resources
+                          - Pods
+                          - Claiming
                           - NodeDown
                           - Completed
                           - NonZeroExit
@@ -284,6 +286,7 @@ spec:
                           - Cancelled
                           - DependencyFailed
                           - ElementsFailed
+                          - Preempted
                           - Lost
                           type: string
                       required:
@@ -396,6 +399,11 @@ spec:
                 - null
                 nullable: true
                 type: string
+              preemptions:
+                description: How many of those attempts gave way to a pod after they had started.
+                format: int64
+                minimum: 0.0
+                type: integer
               queue:
                 description: The queue that accepted the job.
                 nullable: true
@@ -416,6 +424,8 @@ spec:
                 - NeverFits
                 - NodesUnavailable
                 - Resources
+                - Pods
+                - Claiming
                 - NodeDown
                 - Completed
                 - NonZeroExit
@@ -427,6 +437,7 @@ spec:
                 - Cancelled
                 - DependencyFailed
                 - ElementsFailed
+                - Preempted
                 - Lost
                 - null
                 nullable: true

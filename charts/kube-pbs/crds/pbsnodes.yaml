@@ -96,7 +96,7 @@ spec:
             properties:
               conditions:
                 default: []
-                description: "`Ready` while the node's agent is connected and its settings can be met."
+                description: "`Ready` while the node's agent is connected and its settings can be met. On a shared node, `Fenced` while the kernel confirms that pods are kept off the jobs' cores."
                 items:
                   properties:
                     lastTransitionTime:
@@ -122,6 +122,10 @@ spec:
                   - type
                   type: object
                 type: array
+              coresHeld:
+                description: "On a shared node, who holds its slots: jobs, pods, the system, or nobody."
+                nullable: true
+                type: string
               facts:
                 description: What the node's agent last reported.
                 nullable: true
@@ -171,6 +175,10 @@ spec:
               memory:
                 default: 0b
                 description: Memory that the node offers to jobs.
+                type: string
+              memoryHeld:
+                description: The same for its memory.
+                nullable: true
                 type: string
               np:
                 default: 0

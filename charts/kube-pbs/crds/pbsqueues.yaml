@@ -118,6 +118,11 @@ spec:
                   x-kubernetes-int-or-string: true
                 description: The least that a job may ask for.
                 type: object
+              scavenger:
+                description: >-
+                  Whether the queue's running jobs are ended and queued again when a pod needs
+                  their room.
+                type: boolean
               started:
                 default: true
                 description: Whether the queue's jobs are started. Running jobs go on either way.

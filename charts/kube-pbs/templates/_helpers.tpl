@@ -1,7 +1,11 @@
 {{/* There is one batch system per cluster, so names do not depend on the release. */}}
 
+{{- define "kube-pbs.imageName" -}}
+{{ .Values.image.repository }}:{{ default .Chart.AppVersion .Values.image.tag }}
+{{- end }}
+
 {{- define "kube-pbs.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (default .Chart.AppVersion .Values.image.tag) | quote }}
+image: {{ include "kube-pbs.imageName" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
@@ -20,5 +24,5 @@ securityContext:
 {{- $part := index . 1 -}}
 imagePullSecrets: {{ toJson (index . 0).Values.image.pullSecrets }}
 nodeSelector: {{ toJson (merge (dict "kubernetes.io/os" "linux") $part.nodeSelector) }}
-tolerations: {{ toJson $part.tolerations }}
+tolerations: {{ toJson (append $part.tolerations (dict "key" "kube-pbs.io/dedicated" "operator" "Exists")) }}
 {{- end }}

@@ -30,6 +30,7 @@ spec:
             - --token-file=/credentials/token
             - {{ printf "--state-dir=%s" .Values.agent.stateDir | quote }}
             - {{ printf "--link-dir=%s" .Values.agent.linkDir | quote }}
+            - {{ printf "--kubelet-dir=%s" .Values.agent.kubeletDir | quote }}
             - --ready-port={{ .Values.agent.readyPort }}
           readinessProbe: {tcpSocket: {host: 127.0.0.1, port: {{ .Values.agent.readyPort }}}, periodSeconds: 2}
           resources: {{ toJson .Values.agent.resources }}

@@ -42,6 +42,7 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --identity=$(POD_NAME)
             - --address=$(POD_IP)
+            - --ballast-image={{ include "kube-pbs.imageName" . }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}

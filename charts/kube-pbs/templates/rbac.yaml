@@ -24,8 +24,12 @@ rules:
     resources: [pbssessions]
     verbs: [get, list, delete]
   - apiGroups: [""]
-    resources: [namespaces, nodes]
+    resources: [namespaces, nodes, pods]
     verbs: [list, watch]
+  # To taint dedicated nodes.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, patch]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
     resourceNames: [kube-pbs]
@@ -49,6 +53,9 @@ metadata: {name: kube-pbs-operator, namespace: {{ .Release.Namespace | quote }}}
 rules:
   - apiGroups: [kube-pbs.io]
     resources: [pbsjobs]
+    verbs: [create, delete]
+  - apiGroups: [""]
+    resources: [pods]
     verbs: [create, delete]
   - apiGroups: [""]
     resources: [configmaps, secrets]

@@ -5,13 +5,16 @@
 
 mod access;
 mod admission;
+mod ballast;
 mod cancellation;
 mod dependencies;
 mod guests;
 mod job;
 mod nodes;
+mod pods;
 mod retention;
 mod runs;
+mod sharing;
 mod status;
 mod submission;
 mod summaries;
@@ -38,7 +41,9 @@ use pbs_crds::{
 };
 use pbs_scheduler::Cluster;
 use pbs_syntax::{JobNumber, NodeName};
+pub use pods::{NODE_ANNOTATION, Requests};
 pub use sync::{ObjectKey, WriteResult};
+pub use templates::DEDICATED_TAINT;
 use uuid::Uuid;
 
 use self::{job::Job, nodes::NodeEntry};
@@ -60,6 +65,16 @@ pub enum Effect {
     ReserveGuest(String),
     /// With the UID of the Node, which owns it.
     CreateNode(NodeName, Option<String>),
+    /// If that fails, answer with [`State::give_up_block`].
+    CreateBallast {
+        name: String,
+        node: NodeName,
+        node_uid: String,
+        requests: Requests,
+    },
+    DeleteBallast(String),
+    /// Put the taint of a dedicated node on, or take it off.
+    Taint(NodeName, bool),
     NodeStatus(NodeName, Box<PbsNodeStatus>),
     QueueStatus(String, PbsQueueStatus),
     ServerStatus(PbsServerStatus),
@@ -93,6 +108,10 @@ pub struct State {
     queues: BTreeMap<String, PbsQueue>,
     nodes: BTreeMap<NodeName, NodeEntry>,
     cluster: Cluster,
+    sharing: sharing::Sharing,
+    blocks_made: u64,
+    /// Ballast that has been given back, though the watch may not say so yet.
+    released: BTreeSet<String>,
 
     jobs: HashMap<Uuid, Job>,
     by_number: BTreeMap<JobNumber, Uuid>,
@@ -141,7 +160,7 @@ impl State {
     pub fn step(&mut self) -> Vec<Effect> {
         self.settle_touched();
         if std::mem::take(&mut self.should_schedule) {
-            self.schedule();
+            self.schedule_among_pods();
             self.settle_touched();
         }
         self.start_writes();
@@ -153,9 +172,28 @@ impl State {
         std::mem::take(&mut self.effects)
     }
 
+    /// Says that the nodes have kubelets, and so may have pods.
+    pub fn share_with_pods(&mut self) {
+        self.sharing.is_possible = true;
+    }
+
+    fn schedule_among_pods(&mut self) {
+        if !self.sharing.is_possible {
+            return self.schedule();
+        }
+        self.settle_claims();
+        self.update_shares();
+        self.schedule();
+        self.balance_ballast();
+        self.update_shares();
+    }
+
     /// The work that can wait: reasons, summaries and pruning. Call it a few times a second.
     pub fn tick(&mut self) {
         self.resume_nodes();
+        // Ballast lingers, and is tried again, by the clock.
+        self.should_schedule |= self.nodes.values().any(NodeEntry::has_ballast_in_motion)
+            || !self.sharing.waiting.is_empty();
         if self.has_heard_from_nodes() {
             self.review_reasons();
             self.write_summaries();

@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use kube::Resource;
-use pbs_crds::{NodeFacts, NodeTemplate, PbsNode, SlotKind};
-use pbs_protocol::{Hello, Order};
-use pbs_syntax::{Cause, NodeName, Outcome, RunId, RunState, Slice, Stop};
+use pbs_crds::{Mode, NodeFacts, NodeTemplate, PbsNode, SlotKind};
+use pbs_protocol::{FenceState, Hello, Order, PodReport};
+use pbs_scheduler::Share;
+use pbs_syntax::{Cause, IndexSet, NodeName, Outcome, RunId, RunState, Size, Slice, Stop};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{
     State,
+    sharing::Tenancy,
     templates::{self, Machine},
 };
 
@@ -33,6 +35,11 @@ pub struct NodeEntry {
     pub connection: Option<Connection>,
     pub facts: Option<NodeFacts>,
     pub incarnation: String,
+    pub is_shared: bool,
+    pub tenancy: Tenancy,
+    pub pod_report: PodReport,
+    /// The limit on its jobs' memory that the agent has been given.
+    memory_limit: u64,
     /// Every run that may have processes here, including those of deleted jobs.
     pub holds: BTreeMap<RunId, Slice>,
     resting_until: Option<Timestamp>,
@@ -46,6 +53,19 @@ impl NodeEntry {
                 .machine
                 .as_ref()
                 .is_some_and(|machine| machine.is_open || self.connection.is_some())
+    }
+
+    pub fn has_thread_slots(&self) -> bool {
+        self.template.as_ref().is_some_and(|template| template.slots == Some(SlotKind::Threads))
+    }
+
+    pub fn limit_memory(&mut self, bytes: u64) {
+        if let Some(connection) =
+            self.connection.as_ref().filter(|_| bytes > 0 && bytes != self.memory_limit)
+        {
+            let _ = connection.send(Order::LimitMemory(Size(bytes)));
+            self.memory_limit = bytes;
+        }
     }
 
     pub fn is_offline(&self) -> bool {
@@ -85,6 +105,7 @@ impl State {
             && node.machine.is_none()
             && node.connection.is_none()
             && node.holds.is_empty()
+            && node.tenancy.blocks.is_empty()
         {
             self.nodes.remove(name);
             self.cluster.nodes.remove(name);
@@ -94,6 +115,19 @@ impl State {
             node.machine.as_ref().map(|machine| machine.labels.clone()).unwrap_or_default();
         node.template = templates::template_for(&self.settings.node_templates, &labels);
         let spec = node.object.as_ref().map(|object| object.spec.clone()).unwrap_or_default();
+        node.is_shared = self.sharing.is_possible
+            && node
+                .template
+                .as_ref()
+                .is_some_and(|template| template.mode != Some(Mode::Dedicated));
+        if let Some(template) = node.template.as_mut().filter(|_| node.is_shared) {
+            // Pods must have somewhere to run. The static CPU manager sees to that, with cores of its choice.
+            template.reserved_cores = node
+                .pod_report
+                .grants
+                .is_none()
+                .then(|| template.reserved_cores.unwrap_or(0).max(1));
+        }
         let offer = match (&node.template, &node.facts) {
             (None, _) => Err("no node template selects it".to_owned()),
             (Some(template), Some(facts)) => templates::offer(facts, template, spec.np),
@@ -110,14 +144,32 @@ impl State {
             .collect::<BTreeSet<_>>()
             .into_iter()
             .collect();
-        books.threads = template.slots == Some(SlotKind::Threads);
-        // Cores and threads are numbered differently, so they cannot be booked side by side.
-        let is_changing_over = node.holds.values().any(|slice| slice.threads != books.threads);
+        books.threads = node.has_thread_slots();
+        // Cores and threads are numbered differently, and a fence would shut unfenced jobs out.
+        let is_changing_over = node
+            .holds
+            .values()
+            .any(|slice| slice.threads != books.threads || slice.fenced && !node.is_shared);
         books.available = node.connection.is_some()
             && node.resting_until.is_none()
             && !node.is_offline()
             && !is_changing_over;
+        (books.share, books.ceiling, books.kept_cores) = (None, None, 0);
         books.offer(offer.unwrap_or_default());
+        if node.is_shared {
+            let threads: u64 =
+                node.facts.iter().flat_map(|facts| &facts.cores).map(IndexSet::len).sum();
+            books.kept_cores =
+                (1000 * threads / node.millicpus_per_slot()).saturating_sub(books.cores());
+            books.ceiling = Some(
+                node.as_amount(node.allocatable())
+                    .cores
+                    .min(template.max_cores.map_or(u64::MAX, u64::from)),
+            );
+            books.share = Some(Share::default());
+        } else {
+            node.limit_memory(books.memory().0);
+        }
         self.should_schedule = true;
     }
 
@@ -126,6 +178,7 @@ impl State {
         let node = self.nodes.entry(name.clone()).or_default();
         (node.connection, node.facts, node.incarnation) =
             (Some(connection), Some(hello.facts), hello.incarnation.clone());
+        (node.pod_report, node.memory_limit) = (hello.pods, 0);
         let reported: BTreeSet<_> = hello.runs.iter().map(|run| run.id).collect();
         let untraced: Vec<_> =
             node.holds.keys().filter(|id| !reported.contains(id)).copied().collect();
@@ -185,6 +238,16 @@ impl State {
     ) {
         if self.is_current(name, connection) {
             self.run_changed(name, id, state);
+        }
+    }
+
+    pub fn pods_reported(&mut self, name: &NodeName, connection: &Connection, report: PodReport) {
+        if self.is_current(name, connection) {
+            if let Some(FenceState::Open(cause)) = &report.fence {
+                self.warn_about_node(name, "FenceOpen", cause);
+            }
+            self.nodes.entry(name.clone()).or_default().pod_report = report;
+            self.update_node(name);
         }
     }
 
@@ -254,7 +317,7 @@ impl State {
         }
     }
 
-    fn warn_about_node(&mut self, name: &NodeName, reason: &str, note: &str) {
+    pub fn warn_about_node(&mut self, name: &NodeName, reason: &str, note: &str) {
         if let Some(object) = self.nodes.get(name).and_then(|node| node.object.as_ref()) {
             self.warn(object.object_ref(&()), reason, note);
         }

@@ -22,6 +22,8 @@ pub struct Run {
     /// `None` until the run is in the stored status; until then no node knows of it.
     /// After that, what each of `status.nodes` last said.
     pub peers: Option<Vec<Peer>>,
+    /// Why it must give way to a pod, if it must.
+    preemption: Option<String>,
 }
 
 #[derive(Clone)]
@@ -36,7 +38,7 @@ impl Run {
     pub fn resumed(status: RunStatus) -> Self {
         let peers =
             vec![Peer { state: RunState::Preparing, told_to_stop: false }; status.nodes.len()];
-        Self { status, peers: Some(peers) }
+        Self { status, peers: Some(peers), preemption: None }
     }
 
     pub fn node_names(&self) -> impl Iterator<Item = &NodeName> {
@@ -67,10 +69,12 @@ impl Run {
     }
 
     /// A run is on all its nodes or on none, so its end on one ends it on the others.
-    fn reason_to_stop(&self) -> Option<Stop> {
+    pub fn reason_to_stop(&self) -> Option<Stop> {
         let cancelled =
             self.status.cancelled.clone().map(|message| Stop { cause: Cause::Cancelled, message });
-        cancelled.or_else(|| {
+        let preempted =
+            || self.preemption.clone().map(|message| Stop { cause: Cause::Preempted, message });
+        cancelled.or_else(preempted).or_else(|| {
             let (node, outcome) = self.outcomes().next()?;
             Some(Stop {
                 cause: Cause::Lost,
@@ -80,11 +84,14 @@ impl Run {
     }
 
     /// How the run ended, given that it has on every node; `None` if it may be tried again.
-    fn verdict(&self, now: Timestamp) -> Option<Ending> {
+    fn verdict(&self, is_rerunnable: bool, now: Timestamp) -> Option<Ending> {
         let (_, first) = self.outcomes().next()?;
         let mut outcomes = self.outcomes().map(|(_, outcome)| outcome);
         let outcome = match (first.cause, &self.status.cancelled) {
-            (Cause::NotStarted, Some(message)) => &Outcome::new(Cause::Cancelled, message),
+            (Cause::Preempted, None) if is_rerunnable => return None,
+            (Cause::NotStarted | Cause::Preempted, Some(message)) => {
+                &Outcome::new(Cause::Cancelled, message)
+            }
             (Cause::NotStarted, None) => {
                 outcomes.find(|outcome| outcome.cause == Cause::LaunchFailed)?
             }
@@ -104,6 +111,7 @@ impl Run {
             (Cause::CpuTime, _) => because(Reason::CpuTime),
             (Cause::Memory, _) => because(Reason::OutOfMemory),
             (Cause::Cancelled, _) => because(Reason::Cancelled),
+            (Cause::Preempted, _) => because(Reason::Preempted),
             (Cause::LaunchFailed, _) => because(Reason::LaunchFailed),
             (Cause::Lost | Cause::NotStarted, _) => because(Reason::Lost),
         };
@@ -120,9 +128,12 @@ impl Job {
     /// Puts a run's element back among those that wait.
     fn requeue(&mut self, run: &Run) {
         self.elements.queued.insert(run.status.index.unwrap_or(0));
-        if self.runs.is_empty() && self.usage.is_none() {
-            (self.started_at, self.exec_host) = (None, None);
+        if run.outcomes().next().is_some_and(|(_, first)| first.cause == Cause::Preempted) {
+            self.preemptions += 1;
+            self.account_for(run);
         }
+        self.exec_host = None;
+        self.started_at.take_if(|_| self.runs.is_empty() && self.usage.is_none());
         self.must_write = true;
     }
 
@@ -172,7 +183,7 @@ impl State {
         let index = job.is_array().then_some(index);
         let status =
             RunStatus { attempt: id.attempt, index, started_at: self.now, nodes, cancelled: None };
-        job.runs.insert(id.attempt, Run { status, peers: None });
+        job.runs.insert(id.attempt, Run { status, peers: None, preemption: None });
         job.must_write = true;
         self.touch(uid);
     }
@@ -200,6 +211,7 @@ impl State {
             limits: terms.request.limits.clone(),
             kill_delay: kill_delay.unwrap_or(DEFAULT_KILL_DELAY),
             umask: terms.umask,
+            is_rerun: job.preemptions > 0,
             cores_per_node: terms.request.chunks[0].cores,
             threads: terms.request.chunks[0].threads,
             alone: status.nodes.len() == 1,
@@ -210,8 +222,6 @@ impl State {
         let mut unsent = Vec::new();
         for Placement { slice, incarnation } in status.nodes {
             let node = slice.node.clone();
-            let pool_memory =
-                self.cluster.nodes.get(&node).map(|books| books.memory()).unwrap_or_default();
             let Some(job) = context.clone() else {
                 unsent.push((
                     node,
@@ -223,7 +233,7 @@ impl State {
                 run: id,
                 job,
                 slice,
-                pool_memory,
+
                 acl_groups: acl_groups.clone(),
                 script: script.take(),
             };
@@ -296,7 +306,7 @@ impl State {
         let Some(job) = self.jobs.get_mut(&id.job) else { return };
         let Some(run) = job.runs.remove(&id.attempt) else { return };
         job.stored.concluded.push((id.attempt, run.node_names().cloned().collect()));
-        match run.verdict(self.now) {
+        match run.verdict(job.options.rerunnable != Some(false), self.now) {
             None => job.requeue(&run),
             Some(ending) => {
                 job.account_for(&run);
@@ -304,6 +314,15 @@ impl State {
             }
         }
         self.touch(id.job);
+    }
+
+    /// Has a run give way. Its job is queued again once its nodes say that it is dead.
+    pub(super) fn preempt(&mut self, id: RunId, cause: String) {
+        if let Some(run) = self.jobs.get_mut(&id.job).and_then(|job| job.runs.get_mut(&id.attempt))
+        {
+            run.preemption = Some(cause);
+            self.advance(id);
+        }
     }
 
     /// Ends the elements among `only`, or the whole job. `message` says who wanted that.

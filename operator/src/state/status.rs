@@ -46,6 +46,8 @@ impl Reasons {
                 WaitReason::ArrayLimit => Reason::ArrayLimit,
                 WaitReason::NeverFits { .. } => Reason::NeverFits,
                 WaitReason::NodesUnavailable { .. } => Reason::NodesUnavailable,
+                WaitReason::Claiming => Reason::Claiming,
+                WaitReason::Pods { .. } => Reason::Pods,
                 WaitReason::Busy { .. } => Reason::Resources,
             };
             Remark::new(
@@ -166,6 +168,7 @@ impl State {
             started_at: job.started_at,
             finished_at: job.ending.as_ref().map(|ending| ending.at),
             attempts: job.attempts,
+            preemptions: job.preemptions,
             exec_host: job.exec_host.clone(),
             exit_status: job.ending.as_ref().and_then(|ending| ending.exit_status),
             usage: job.usage,

@@ -181,6 +181,8 @@ impl State {
             &mut self.cluster,
             [((), Candidate { queue, request: &terms.request, copies: 1 })],
         );
+        // So that the ballast is seen to be needed, however short the job.
+        self.should_schedule |= self.sharing.is_possible;
         starts
             .into_iter()
             .flat_map(|((), slices)| slices)

@@ -6,9 +6,15 @@ use jiff::{SignedDuration, Timestamp};
 use pbs_crds::{
     Condition, JobCounts, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsServer, PbsServerStatus,
 };
+use pbs_protocol::FenceState;
 use pbs_syntax::NodeName;
 
-use super::{Effect, State, admission::NO_POLICY, nodes::NodeEntry, templates};
+use super::{
+    Effect, State,
+    admission::NO_POLICY,
+    nodes::NodeEntry,
+    templates::{self, DEDICATED_TAINT, Machine},
+};
 
 /// The least time between two writes of one object: if only its counts have changed, and otherwise.
 const COUNTS_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
@@ -22,7 +28,9 @@ pub struct Summaries(HashMap<(&'static str, String), Timestamp>);
 impl State {
     pub(super) fn node_status(&self, name: &NodeName, node: &NodeEntry) -> PbsNodeStatus {
         let books = self.cluster.nodes.get(name);
-        let (np, free) = books.map_or((0, 0), |books| (books.cores(), books.free_cores()));
+        let (np, free) = books.map_or((0, 0), |books| {
+            (books.cores(), books.cores().saturating_sub(books.used().cores))
+        });
         let (is_up, is_new) = (node.connection.is_some(), node.facts.is_none());
         let flags = [
             (is_new, "preparing"),
@@ -44,7 +52,25 @@ impl State {
         let stored = node.object.as_ref().and_then(|object| object.status.as_ref());
         let ready =
             Condition::new("Ready", is_up && node.problem.is_none(), reason, message, self.now);
+        let fenced = node.pod_report.fence.as_ref().filter(|_| node.is_shared).map(|fence| {
+            let (reason, message) = match fence {
+                FenceState::Partition => ("Partition", "the jobs' cores are a cpuset partition"),
+                FenceState::NarrowedPods => {
+                    ("NarrowedPods", "the jobs' cores are taken out of the pods' cpuset")
+                }
+                FenceState::StaticCpuManager => (
+                    "StaticCpuManager",
+                    "jobs use the cores that the kubelet grants to their ballast",
+                ),
+                FenceState::Open(cause) => ("Open", cause.as_str()),
+            };
+            Condition::new("Fenced", reason != "Open", reason, message, self.now)
+        });
+        let (cores_held, memory_held) = self.holdings(name, node).unzip();
+        let earlier = stored.map_or(&[][..], |status| &status.conditions);
         PbsNodeStatus {
+            cores_held,
+            memory_held,
             observed_generation: node
                 .object
                 .as_ref()
@@ -61,7 +87,11 @@ impl State {
             used: np - free,
             memory: books.map(|books| books.memory()).unwrap_or_default(),
             facts: node.facts.clone(),
-            conditions: vec![ready.continuing(stored.map_or(&[], |status| &status.conditions))],
+            conditions: [ready]
+                .into_iter()
+                .chain(fenced)
+                .map(|condition| condition.continuing(earlier))
+                .collect(),
         }
     }
 
@@ -145,6 +175,16 @@ impl State {
             }
         }
         for (name, node) in &self.nodes {
+            let is_dedicated = self.sharing.is_possible && node.is_expected() && !node.is_shared;
+            let is_tainted =
+                |machine: &Machine| machine.taints.iter().any(|taint| taint.key == DEDICATED_TAINT);
+            if node.machine.as_ref().is_some_and(|machine| is_tainted(machine) != is_dedicated) {
+                changes.push((
+                    ("taint", name.to_string()),
+                    true,
+                    Effect::Taint(name.clone(), is_dedicated),
+                ));
+            }
             let Some(object) = &node.object else {
                 let create = Effect::CreateNode(
                     name.clone(),
@@ -158,8 +198,9 @@ impl State {
             let (stored, status) =
                 (object.status.clone().unwrap_or_default(), self.node_status(name, node));
             if status != stored {
-                let is_news = status
-                    != PbsNodeStatus { used: status.used, state: status.state.clone(), ..stored };
+                let PbsNodeStatus { used, state, cores_held, memory_held, .. } = status.clone();
+                let is_news =
+                    status != PbsNodeStatus { used, state, cores_held, memory_held, ..stored };
                 changes.push((
                     ("node", name.to_string()),
                     is_news,

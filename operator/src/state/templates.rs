@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::core::{Selector, SelectorExt};
-use pbs_crds::{NodeFacts, NodeTemplate, SlotKind};
+use pbs_crds::{Mode, NodeFacts, NodeTemplate, SlotKind};
 use pbs_syntax::{Domain, IndexSet, Size};
+
+use super::pods::Requests;
+
+pub const DEDICATED_TAINT: &str = "kube-pbs.io/dedicated";
 
 /// What matters here of a Kubernetes Node.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -15,23 +19,32 @@ pub struct Machine {
     pub is_cordoned: bool,
     /// Whether an agent can be expected on it without further settings.
     pub is_open: bool,
+    /// Those that keep pods off.
+    pub taints: Vec<Taint>,
+    pub allocatable: Requests,
 }
 
 impl From<Node> for Machine {
     fn from(node: Node) -> Self {
         let (spec, labels) =
             (node.spec.unwrap_or_default(), node.metadata.labels.unwrap_or_default());
-        // Kubernetes' own taints come and go with the node's health.
-        let mut lasting = spec
+        let taints: Vec<_> = spec
             .taints
-            .iter()
+            .into_iter()
             .flatten()
-            .filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
+            .filter(|taint| taint.effect != "PreferNoSchedule")
+            .collect();
+        // Kubernetes' own taints come and go with the node's health.
+        let is_tolerated = |taint: &Taint| {
+            taint.key.starts_with("node.kubernetes.io/") || taint.key == DEDICATED_TAINT
+        };
         let is_linux = labels.get("kubernetes.io/os").is_none_or(|os| os == "linux");
         Self {
             uid: node.metadata.uid,
             is_cordoned: spec.unschedulable == Some(true),
-            is_open: is_linux && lasting.all(|taint| taint.effect == "PreferNoSchedule"),
+            is_open: is_linux && taints.iter().all(is_tolerated),
+            allocatable: Requests::of(node.status.and_then(|status| status.allocatable).as_ref()),
+            taints,
             labels,
         }
     }
@@ -62,7 +75,19 @@ pub fn problem_with(template: &NodeTemplate) -> Option<String> {
         .as_ref()
         .and_then(|size| size.0.parse::<Size>().err())
         .map(|refusal| refusal.detail);
-    selector.or(memory).map(|problem| format!("node template {}: {problem}", template.name))
+    let bounds = match (template.mode, template.min_cores, template.max_cores) {
+        (Some(Mode::Dedicated), Some(_), _) | (Some(Mode::Dedicated), _, Some(_)) => {
+            Some("minCores and maxCores are for shared nodes".to_owned())
+        }
+        (_, Some(least), Some(most)) if least > most => {
+            Some(format!("minCores is {least}, above maxCores"))
+        }
+        _ => None,
+    };
+    selector
+        .or(memory)
+        .or(bounds)
+        .map(|problem| format!("node template {}: {problem}", template.name))
 }
 
 /// The slots and memory for jobs, or why the settings cannot be met. `np` beats the template's.
@@ -102,7 +127,7 @@ pub fn offer(
     let mut wanted = np.or(template.np).map_or(available, |np| np as usize);
     if available == 0 {
         return Err(format!(
-            "reservedCores is {reserved_cores}, which leaves none of the machine's {}",
+            "{reserved_cores} of the machine's {} cores are kept for the system, which leaves none; lower reservedCores, or use mode: dedicated",
             facts.cores.len()
         ));
     } else if wanted > available {

@@ -37,7 +37,13 @@ impl Agent {
             message: None,
         };
         let (connection, orders) = unbounded_channel();
-        let hello = Hello { incarnation: incarnation.into(), facts, runs, outputs: Vec::new() };
+        let hello = Hello {
+            incarnation: incarnation.into(),
+            facts,
+            runs,
+            outputs: Vec::new(),
+            pods: Default::default(),
+        };
         state.node_connected(&name.into(), connection.clone(), hello);
         Self { name: name.into(), connection, orders }
     }
@@ -51,7 +57,10 @@ impl Agent {
             Order::Forget(run) => format!("forget {}", run.attempt),
             other => format!("{other:?}"),
         };
-        std::iter::from_fn(|| self.orders.try_recv().ok()).map(describe).collect()
+        std::iter::from_fn(|| self.orders.try_recv().ok())
+            .filter(|order| !matches!(order, Order::LimitMemory(_)))
+            .map(describe)
+            .collect()
     }
 
     fn report(&self, state: &mut State, attempt: u32, run: RunState) {

@@ -73,7 +73,7 @@ impl System {
     }
 
     /// A directory of the user's with a script `job` that does `action`.
-    fn workplace(&self, action: impl FnOnce(&Path) -> String) -> Result<TempDir> {
+    pub fn workplace(&self, action: impl FnOnce(&Path) -> String) -> Result<TempDir> {
         let directory = tempfile::tempdir_in(&self.home)?;
         chown(&directory, Some(USER), None)?;
         fs::write(
@@ -84,7 +84,7 @@ impl System {
         Ok(directory)
     }
 
-    fn submit(&self, directory: &TempDir, options: &[&str]) -> Result<()> {
+    pub fn submit(&self, directory: &TempDir, options: &[&str]) -> Result<()> {
         shell::output(self.as_user(&self.submit).args(options).arg("./job").current_dir(directory))
             .map(drop)
     }
@@ -115,21 +115,27 @@ impl System {
     }
 }
 
-/// From before the submit command is started to the script's first command, on an idle cluster.
+/// Milliseconds from before the submit command is started to the script's first command.
+pub fn start_delay(system: &System) -> Result<f64> {
+    let directory =
+        system.workplace(|directory| format!("date +%s%N > {}/started", directory.display()))?;
+    let submitted = SystemTime::UNIX_EPOCH.elapsed()?;
+    system.submit(&directory, &[])?;
+    let read = || fs::read_to_string(directory.path().join("started")).unwrap_or_default();
+    wait(Duration::from_millis(20), || Ok(read().ends_with('\n')))?;
+    system.await_idle()?;
+    Ok((Duration::from_nanos(read().trim().parse()?) - submitted).as_secs_f64() * 1000.0)
+}
+
 fn submit_to_start(system: &System) -> Result<Vec<f64>> {
     let sample = |position: u32| {
-        let directory = system
-            .workplace(|directory| format!("date +%s%N > {}/started", directory.display()))?;
         // Submissions are spread evenly over a second, so that a scheduler's tick favours nobody.
-        let now = || SystemTime::UNIX_EPOCH.elapsed();
         let phase = Duration::from_secs(1) * position / LATENCY_SAMPLES;
-        thread::sleep(Duration::from_secs(1) - Duration::new(0, (now()? - phase).subsec_nanos()));
-        let submitted = now()?;
-        system.submit(&directory, &[])?;
-        let read = || fs::read_to_string(directory.path().join("started")).unwrap_or_default();
-        wait(Duration::from_millis(20), || Ok(read().ends_with('\n')))?;
-        system.await_idle()?;
-        Ok((Duration::from_nanos(read().trim().parse()?) - submitted).as_secs_f64() * 1000.0)
+        thread::sleep(
+            Duration::from_secs(1)
+                - Duration::new(0, (SystemTime::UNIX_EPOCH.elapsed()? - phase).subsec_nanos()),
+        );
+        start_delay(system)
     };
     (0..LATENCY_SAMPLES).map(sample).collect()
 }

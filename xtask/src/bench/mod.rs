@@ -1,9 +1,10 @@
-//! `cargo xtask bench`: kube-pbs and tuned Slurm, side by side in one run.
+//! `cargo xtask bench`: kube-pbs and tuned Slurm, side by side in one run; then `sharing`.
 //!
 //! Both get one node declared as 64 cores, the same ordinary user and the same scripts. They run
 //! in mount and network namespaces of their own, so the user and Slurm's ports exist nowhere else.
 
 mod measures;
+mod sharing;
 mod slurm;
 
 use std::{env, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
@@ -24,6 +25,9 @@ const ENTER: &str = "
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// The parts to run
+    #[arg(default_values = ["slurm", "sharing"])]
+    parts: Vec<Part>,
     /// How often each measure is taken; the median counts
     #[arg(long, default_value_t = 3)]
     rounds: usize,
@@ -32,9 +36,27 @@ pub struct Options {
     inside: bool,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    Slurm,
+    Sharing,
+}
+
 pub fn run(options: &Options) -> Result<()> {
     if options.inside {
-        return compare(options.rounds, &env::current_dir()?);
+        let directory = env::current_dir()?;
+        let ours = System {
+            submit: which::which("qsub")?,
+            array_option: "-t",
+            without_login_shell: &["--"],
+            unfinished: "qstat -Q | awk 'NR > 2 && $6 + $7 > 0'".to_owned(),
+            env: Vec::new(),
+            home: directory.join("home"),
+        };
+        return options.parts.iter().try_for_each(|part| match part {
+            Part::Slurm => compare(options.rounds, &ours, &directory),
+            Part::Sharing => sharing::compare(options.rounds, &ours),
+        });
     }
     ensure!(
         shell::is_root(),
@@ -42,38 +64,40 @@ pub fn run(options: &Options) -> Result<()> {
     );
     shell::run(&mut cargo(&["build", "--release"]))?;
     let (binary, slurm) = (shell::binary("release")?, slurm::install()?);
-    // Whatever must be downloaded is, while there is a network.
-    shell::run(Command::new(&binary).args(["sandbox", "--nodes=1", "--", "true"]))?;
+    for part in &options.parts {
+        let (name, nodes) = match part {
+            Part::Slurm => ("slurm", format!("--cores={CORES}")),
+            Part::Sharing => ("sharing", "--kubelet".to_owned()),
+        };
+        let sandbox = ["sandbox", "--nodes=1", &nodes, "--"];
+        // Whatever must be downloaded is, while there is a network.
+        shell::run(Command::new(&binary).args(sandbox).arg("true"))?;
 
-    let directory = tempfile::tempdir()?;
-    fs::set_permissions(&directory, fs::Permissions::from_mode(0o755))?;
-    let mut command = Command::new("unshare");
-    command
-        .args(["--mount", "--net", "sh", "-ec", ENTER])
-        .arg(directory.path())
-        .arg(slurm)
-        .arg(binary);
-    command
-        .args(["sandbox", "--nodes=1", &format!("--cores={CORES}"), "--"])
-        .arg(env::current_exe()?);
-    shell::run(command.args(["bench", "--inside", &format!("--rounds={}", options.rounds)]))
+        let directory = tempfile::tempdir()?;
+        fs::set_permissions(&directory, fs::Permissions::from_mode(0o755))?;
+        let mut command = Command::new("unshare");
+        command
+            .args(["--mount", "--net", "sh", "-ec", ENTER])
+            .arg(directory.path())
+            .args([&slurm, &binary]);
+        command.args(sandbox).arg(env::current_exe()?);
+        shell::run(command.args([
+            "bench",
+            "--inside",
+            name,
+            &format!("--rounds={}", options.rounds),
+        ]))?;
+    }
+    Ok(())
 }
 
-fn compare(rounds: usize, directory: &Path) -> Result<()> {
+fn compare(rounds: usize, ours: &System, directory: &Path) -> Result<()> {
     let (_daemons, slurm) = slurm::start(directory)?;
-    let ours = System {
-        submit: which::which("qsub")?,
-        array_option: "-t",
-        without_login_shell: &["--"],
-        unfinished: "qstat -Q | awk 'NR > 2 && $6 + $7 > 0'".to_owned(),
-        env: Vec::new(),
-        home: directory.join("home"),
-    };
     println!("| Measure | kube-pbs | Slurm, tuned | Ratio |\n| --- | --- | --- | --- |");
     for measure in measures::ALL {
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..rounds {
-            for (system, samples) in [&ours, &slurm].into_iter().zip(&mut samples) {
+            for (system, samples) in [ours, &slurm].into_iter().zip(&mut samples) {
                 samples.extend((measure.take)(system)?);
             }
         }
@@ -86,7 +110,7 @@ fn compare(rounds: usize, directory: &Path) -> Result<()> {
         );
     }
     let limit =
-        (0..rounds).map(|_| measures::login_shell_limit(&ours)).collect::<Result<Vec<_>>>()?;
+        (0..rounds).map(|_| measures::login_shell_limit(ours)).collect::<Result<Vec<_>>>()?;
     println!(
         "\nxargs alone runs {:.1} scripts a second through a login bash.",
         median(limit.concat())
