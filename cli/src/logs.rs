@@ -50,9 +50,7 @@ pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
     loop {
         // Asked first, so that nothing written before the end is missed.
         let job = server.job(Selector::Id(id)).await?;
-        for (stream, offset) in
-            offsets.iter_mut().filter(|(stream, _)| job.options.joined(*stream) == *stream)
-        {
+        for (stream, offset) in &mut offsets {
             copy(&server, id, *stream, offset).await?;
         }
         match job.status.phase {

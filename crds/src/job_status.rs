@@ -27,6 +27,7 @@ impl Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Reason {
     PolicyMissing,
+    StatusRejected,
     NoGuest,
     NoQueue,
     QueueDisabled,
@@ -111,6 +112,8 @@ pub struct PbsJobStatus {
     /// Term of office of the operator that wrote this status.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub term: u64,
+    /// The operator's signature on the spec that it admitted.
+    pub seal: Option<String>,
 }
 
 #[serde_with::apply(Option => #[serde(skip_serializing_if = "Option::is_none")])]

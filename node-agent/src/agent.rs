@@ -102,18 +102,18 @@ impl Agent {
         last_contact: &mut Instant,
     ) -> Result<Infallible, Box<dyn Error>> {
         let (reports, mut orders) = operator.attach().await?;
-        let Some(Order::Welcome { term, node }) = orders.message().await? else {
+        let Some(Order::Welcome { term, leader, node }) = orders.message().await? else {
             return Err("the operator sent no welcome".into());
         };
-        match self.host.spool.term() {
-            obeyed if term < obeyed => {
+        match self.host.spool.leader() {
+            obeyed if obeyed == (term, leader) => {}
+            (obeyed, _) if term > obeyed => self.host.spool.set_leader((term, leader))?,
+            (obeyed, _) => {
                 return Err(format!(
-                    "its term {term} is older than {obeyed}, which this node has obeyed"
+                    "its term is {term}, and this node has obeyed another operator of term {obeyed}"
                 )
                 .into());
             }
-            obeyed if term > obeyed => self.host.spool.set_term(term)?,
-            _ => {}
         }
         let mut pods = self.host.pod_report.subscribe();
         reports.send(Report::Hello(self.hello()?))?;

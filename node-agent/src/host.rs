@@ -163,9 +163,12 @@ impl Host {
         offset: u64,
     ) -> Result<Request, Outcome> {
         let account = self.account(job, node).await?;
-        let file =
-            self.output_file(job, stream, &account, &environment::of_job(job, &account, node))?;
-        Ok(Request::Read { account, file, offset })
+        let env = environment::of_job(job, &account, node);
+        let file = |stream| self.output_file(job, stream, &account, &env);
+        // Where the streams share a file, it is all shown as output.
+        let (file, unless) =
+            (file(stream)?, (stream == Stream::Error).then(|| file(Stream::Output)).transpose()?);
+        Ok(Request::Read { account, file, unless, offset })
     }
 
     async fn account(&self, job: &JobContext, node: &NodeName) -> Result<Account, Outcome> {

@@ -77,20 +77,20 @@ impl Spool {
         Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
     }
 
-    /// The highest term of an operator that this node has obeyed.
-    pub fn term(&self) -> u64 {
-        fs::read_to_string(self.root.join("term"))
+    /// The term and the identity of the newest operator that this node has obeyed.
+    pub fn leader(&self) -> (u64, Uuid) {
+        fs::read(self.root.join("leader"))
             .ok()
-            .and_then(|text| text.parse().ok())
-            .unwrap_or(0)
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+            .unwrap_or_default()
     }
 
-    pub fn set_term(&self, term: u64) -> io::Result<()> {
-        let draft = self.root.join("term.new");
+    pub fn set_leader(&self, leader: (u64, Uuid)) -> io::Result<()> {
+        let draft = self.root.join("leader.new");
         let mut file = at(&draft, File::create(&draft))?;
-        write!(file, "{term}")?;
+        file.write_all(&pbs_supervisor::line(&leader))?;
         file.sync_all()?;
-        fs::rename(draft, self.root.join("term"))
+        fs::rename(draft, self.root.join("leader"))
     }
 }
 

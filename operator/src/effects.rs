@@ -47,6 +47,15 @@ pub fn has_code(error: &kube::Error, code: u16) -> bool {
     matches!(error, kube::Error::Api(status) if status.code == code)
 }
 
+/// Whether the API server has refused a write for good, so that it cannot still go through.
+pub fn is_final_word(status: &kube::core::Status) -> bool {
+    // What etcd finds too large comes back as an internal error.
+    matches!(status.code, 400 | 403 | 413 | 422)
+        || ["request is too large", "larger than max"]
+            .iter()
+            .any(|words| status.message.contains(words))
+}
+
 /// Repeats a call that is safe to repeat until it succeeds.
 pub async fn insist<T, F: Future<Output = kube::Result<T>>>(
     what: &str,
@@ -102,6 +111,9 @@ impl Writer {
             Effect::WriteStatus(key, object) => {
                 let result = match self.write_status(&key, object).await {
                     Ok(stored) => WriteResult::Stored(stored),
+                    Err(kube::Error::Api(status)) if is_final_word(&status) => {
+                        WriteResult::Rejected(status.message)
+                    }
                     Err(error) => {
                         if !has_code(&error, 409) && !has_code(&error, 404) {
                             tracing::warn!(%error, job = key.name, "cannot write a status; trying again");
@@ -172,7 +184,7 @@ impl Writer {
                 self.summarise::<PbsServer>(JobId::SERVER, status).await
             }
             Effect::Warn { about, reason, note } => {
-                let note = Some(note[..note.floor_char_boundary(1024)].to_owned());
+                let note = Some(pbs_syntax::abridged(&note));
                 let event = Event {
                     type_: EventType::Warning,
                     reason,

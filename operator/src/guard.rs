@@ -4,12 +4,13 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
 use kube::{
-    Api, Client,
-    api::{ObjectMeta, PostParams},
+    Api, Client, ResourceExt,
+    api::PostParams,
     runtime::{WatchStreamExt, watcher},
 };
 use pbs_crds::{PbsJob, PbsJobSpec};
@@ -25,24 +26,15 @@ use crate::{
 const NAME: &str = "kube-pbs";
 /// What the policy answers to any dry run by the operator.
 const PROBE_ANSWER: &str = "the policy is in force";
-const PROBE_INTERVAL: Duration = Duration::from_millis(200);
-/// A policy that was just created takes a moment to come into force.
-const PROBES_AT_START: usize = 25;
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// The API server takes up to a second to apply a change to a policy, and its times are cut to seconds.
+const SETTLING: SignedDuration = SignedDuration::from_secs(3);
 
 /// Starts watching, and returns when the state has been told how things stand.
 pub async fn start(client: &Client, namespace: &str, state: &Handle) {
     let (client, namespace, state) = (client.clone(), namespace.to_owned(), state.clone());
     let mut guard = None;
-    for _ in 0..PROBES_AT_START {
-        guard = check(&client, &namespace).await;
-        if guard.is_some() {
-            break;
-        }
-        tokio::time::sleep(PROBE_INTERVAL).await;
-    }
-    let first = guard.clone();
-    state.tell(|state| state.set_guard(first)).await;
-
+    review(&client, &namespace, &state, &mut guard).await;
     tokio::spawn(async move {
         let mut changes = stream::select(
             changes::<ValidatingAdmissionPolicy>(&client),
@@ -51,11 +43,9 @@ pub async fn start(client: &Client, namespace: &str, state: &Handle) {
         loop {
             tokio::select! {
                 _ = changes.next() => {}
-                () = tokio::time::sleep(5 * PROBE_INTERVAL), if guard.is_none() => {}
+                () = tokio::time::sleep(PROBE_INTERVAL), if guard.is_none() => {}
             }
-            guard = check(&client, &namespace).await;
-            let guard = guard.clone();
-            state.tell(|state| state.set_guard(guard)).await;
+            review(&client, &namespace, &state, &mut guard).await;
         }
     });
 }
@@ -68,31 +58,46 @@ fn changes<K: Watched>(client: &Client) -> stream::BoxStream<'static, ()> {
         .boxed()
 }
 
-async fn metadata<K: Watched>(client: &Client) -> Option<ObjectMeta> {
+/// When the object was last created or edited, if it exists.
+async fn last_change<K: Watched>(client: &Client) -> Option<Timestamp> {
     let api = Api::<K>::all(client.clone());
-    insist("read the admission policy", || api.get_opt(NAME))
-        .await
-        .map(|object| object.meta().clone())
+    let object = insist("read the admission policy", || api.get_opt(NAME)).await?;
+    let edits = object
+        .managed_fields()
+        .iter()
+        .filter(|entry| entry.subresource.is_none())
+        .filter_map(|entry| entry.time.clone());
+    edits.chain(object.creation_timestamp()).map(|time| time.0).max()
 }
 
-async fn check(client: &Client, namespace: &str) -> Option<Guard> {
-    let parts = [
-        metadata::<ValidatingAdmissionPolicy>(client).await?,
-        metadata::<ValidatingAdmissionPolicyBinding>(client).await?,
-    ];
+/// Any change to the policy may have let something through, so trust starts again after each.
+async fn review(client: &Client, namespace: &str, state: &Handle, guard: &mut Option<Guard>) {
+    let changes = last_change::<ValidatingAdmissionPolicy>(client)
+        .await
+        .zip(last_change::<ValidatingAdmissionPolicyBinding>(client).await);
+    let candidate =
+        changes.map(|(policy, binding)| Guard { since: policy.max(binding) + SETTLING });
+    if candidate == *guard {
+        return;
+    }
+    *guard = None;
+    state.tell(|state| state.set_guard(None)).await;
+    let Some(candidate) = candidate else { return };
+    let left =
+        Timestamp::now().duration_until(candidate.since).clamp(SignedDuration::ZERO, SETTLING);
+    tokio::time::sleep(left.unsigned_abs()).await;
+
     let options = JobOptions { command: vec!["true".to_owned()], ..JobOptions::default() };
     let probe = PbsJob::new("policy-probe", PbsJobSpec { options, ..PbsJobSpec::default() });
     let (jobs, dry_run) = (
         Api::<PbsJob>::namespaced(client.clone(), namespace),
         PostParams { dry_run: true, field_manager: None },
     );
-    call(jobs.create(&dry_run, &probe))
+    if call(jobs.create(&dry_run, &probe))
         .await
-        .err()
-        .filter(|error| error.to_string().contains(PROBE_ANSWER))?;
-    let token = parts.iter().filter_map(|part| part.uid.as_ref()?.get(..8)).collect();
-    Some(Guard {
-        since: parts.into_iter().filter_map(|part| part.creation_timestamp).max()?.0,
-        token,
-    })
+        .is_err_and(|error| error.to_string().contains(PROBE_ANSWER))
+    {
+        *guard = Some(candidate.clone());
+        state.tell(|state| state.set_guard(Some(candidate))).await;
+    }
 }

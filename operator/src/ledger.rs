@@ -5,12 +5,17 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client, api::PostParams};
+use uuid::Uuid;
 
-use crate::{effects::call, state::NUMBER_BLOCK};
+use crate::{
+    effects::call,
+    state::{NUMBER_BLOCK, Secret},
+};
 
 const NAME: &str = "kube-pbs-ledger";
 const TERM: &str = "term";
 const NEXT_NUMBER: &str = "nextJobNumber";
+const SECRET: [&str; 2] = ["secret.0", "secret.1"];
 /// Followed by a namespace's UID.
 const GUEST: &str = "guest.";
 /// Above the ranges that systemd, FreeIPA's defaults and user namespaces start from, and below 2^31.
@@ -27,6 +32,7 @@ pub struct Ledger {
 pub struct Opening {
     /// The first of a block of numbers that is reserved for it.
     pub first_number: u64,
+    pub secret: Secret,
     pub guests: Vec<(String, u32)>,
 }
 
@@ -38,6 +44,9 @@ impl Ledger {
     pub async fn begin_term(client: &Client, namespace: &str) -> kube::Result<(Self, Opening)> {
         let api = Api::namespaced(client.clone(), namespace);
         let entries = call(update(&api, |entries| {
+            SECRET.iter().for_each(|key| {
+                _ = entries.entry(key.to_string()).or_insert(Uuid::new_v4().as_u64_pair().1)
+            });
             *entries.entry(TERM.to_owned()).or_insert(0) += 1;
             *entries.entry(NEXT_NUMBER.to_owned()).or_insert(1) += NUMBER_BLOCK;
         }))
@@ -45,7 +54,11 @@ impl Ledger {
         let guests = guests(&entries).map(|(key, uid)| (key.to_owned(), uid as u32)).collect();
         Ok((
             Self { api, term: entries[TERM] },
-            Opening { first_number: entries[NEXT_NUMBER] - NUMBER_BLOCK, guests },
+            Opening {
+                first_number: entries[NEXT_NUMBER] - NUMBER_BLOCK,
+                secret: Secret(SECRET.map(|key| entries[key])),
+                guests,
+            },
         ))
     }
 

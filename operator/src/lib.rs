@@ -89,7 +89,8 @@ async fn lead(client: &Client, settings: &Settings, authority: &Authority) -> Re
     let (ledger, opening) =
         Ledger::begin_term(client, namespace).await.map_err(cannot("open the ledger"))?;
     let term = ledger.term;
-    let mut state = State::new(namespace.clone(), term, opening.first_number, owner::now());
+    let mut state =
+        State::new(namespace.clone(), term, opening.first_number, opening.secret, owner::now());
     if settings.ballast_image.is_some() {
         state.share_with_pods();
     }

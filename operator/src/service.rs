@@ -33,10 +33,11 @@ use tonic::{
     Request, Response, Status, Streaming,
     transport::{Server, ServerTlsConfig, server::TcpIncoming},
 };
+use uuid::Uuid;
 
 use crate::{
     auth::Authenticator,
-    effects::{call, has_code},
+    effects::{call, has_code, is_final_word},
     owner::Handle,
     state::{Caller, Connection, State},
     tls::{Authority, BoxError, RENEW_AFTER},
@@ -57,6 +58,7 @@ pub struct Service(Arc<Shared>);
 struct Shared {
     state: Handle,
     term: u64,
+    leader: Uuid,
     authenticator: Authenticator,
     jobs: Api<PbsJob>,
     creates: Semaphore,
@@ -70,6 +72,7 @@ impl Service {
         Self(Arc::new(Shared {
             state,
             term,
+            leader: Uuid::new_v4(),
             authenticator: Authenticator::new(client.clone(), namespace),
             jobs: Api::namespaced(client, namespace),
             creates: Semaphore::new(CREATES_AT_ONCE),
@@ -126,9 +129,8 @@ impl Service {
         let _turn = creates.acquire().await;
         let asker = caller.clone();
         let object = match state.ask(move |state| state.prepare_submission(&asker, submit)).await? {
-            Ok(object) => {
-                object.ok_or_else(|| Status::unavailable("the ledger is being written"))?
-            }
+            Ok(object) => object
+                .ok_or_else(|| Status::unavailable("the operator is not ready for the job"))?,
             Err(refusal) => return Ok(Err(refusal)),
         };
         let name = object.name_any();
@@ -144,7 +146,7 @@ impl Service {
         };
         state.tell(move |state| _ = state.abandon_submission(&name)).await;
         match error {
-            kube::Error::Api(status) if matches!(status.code, 400 | 403 | 413 | 422) => {
+            kube::Error::Api(status) if is_final_word(&status) => {
                 Ok(Err(ErrorCode::InvalidRequest
                     .because(format!("Kubernetes refused the job: {}", status.message))))
             }
@@ -292,7 +294,11 @@ impl Agents for Service {
         let (metadata, _, reports) = request.into_parts();
         let node = self.0.authenticator.node(&metadata).await?;
         let (connection, orders) = mpsc::unbounded_channel();
-        let _ = connection.send(Order::Welcome { term: self.0.term, node: node.clone() });
+        let _ = connection.send(Order::Welcome {
+            term: self.0.term,
+            leader: self.0.leader,
+            node: node.clone(),
+        });
         tokio::spawn(self.clone().listen_to(node, connection, reports));
         Ok(Response::new(UnboundedReceiverStream::new(orders).map(Ok).boxed()))
     }

@@ -15,9 +15,11 @@ use crate::OutputChunk;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Order {
-    /// An agent obeys no operator with a lower term than one it has obeyed.
+    /// An agent obeys no operator with a lower term than one it has obeyed, nor another
+    /// `leader` of the same term, which means that the ledger has gone back.
     Welcome {
         term: u64,
+        leader: Uuid,
         node: NodeName,
     },
     /// What all the node's jobs together may use.

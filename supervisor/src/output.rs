@@ -29,14 +29,19 @@ pub(crate) fn open(file: &OutputFile, truncate: bool) -> io::Result<File> {
 }
 
 /// Gives up this process's privileges for good, and reads on from `offset`.
-pub(crate) fn read(account: &Account, file: &OutputFile, offset: u64) -> ReadReply {
+pub(crate) fn read(
+    account: &Account,
+    file: &OutputFile,
+    unless: Option<&OutputFile>,
+    offset: u64,
+) -> ReadReply {
     let attempt = || {
         become_user(account)?;
         let path = locate(file);
         let mut file =
             at(&path, File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path))?;
         let mut bytes = Vec::new();
-        if file.metadata()?.is_file() {
+        if file.metadata()?.is_file() && unless.map(locate) != Some(path) {
             file.seek(SeekFrom::Start(offset))?;
             file.take(CHUNK).read_to_end(&mut bytes)?;
         }

@@ -12,8 +12,8 @@ use crate::record::Header;
 pub enum Request {
     /// Answered by a `RunState` line for each change, while [`Command`] lines go the other way.
     Supervise(Box<Task>),
-    /// Answered by one [`ReadReply`].
-    Read { account: Account, file: OutputFile, offset: u64 },
+    /// Answered by one [`ReadReply`], which is empty if `file` turns out to be `unless`.
+    Read { account: Account, file: OutputFile, unless: Option<OutputFile>, offset: u64 },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

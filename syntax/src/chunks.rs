@@ -8,6 +8,10 @@ use crate::{
 /// Far above any cluster, and low enough that products of two counts cannot overflow.
 const MAX_COUNT: u32 = 10_000_000;
 
+/// What applies to every part is copied into each, so their product is bounded too.
+const MAX_PARTS: usize = 5000;
+const MAX_COMMON_NAMES: usize = 16;
+
 const GPU_MODES: &[&str] =
     &["exclusive_thread", "exclusive", "exclusive_process", "default", "shared", "reseterr"];
 
@@ -67,6 +71,23 @@ pub(crate) fn count(name: &str, text: &str, least: u32) -> Result<u32, Refusal> 
     )
 }
 
+fn parts(text: &str) -> Result<impl Iterator<Item = &str>, Refusal> {
+    let is_within = text.matches('+').count() < MAX_PARTS;
+    is_within
+        .then(|| text.split('+'))
+        .ok_or_else(|| bad_syntax(format!("the limit is {MAX_PARTS} parts; use counts")))
+}
+
+/// Checks the names that every part of a request is to have.
+pub(crate) fn common<'a>(names: impl Iterator<Item = &'a str>) -> Result<Vec<&'a str>, Refusal> {
+    let names: Vec<_> = names.collect();
+    let is_within = names.len() <= MAX_COMMON_NAMES
+        && names.iter().map(|name| name.len()).sum::<usize>() <= 256;
+    is_within.then_some(names).ok_or_else(|| {
+        bad_syntax(format!("the limit is {MAX_COMMON_NAMES} properties of 256 bytes in all"))
+    })
+}
+
 pub(crate) fn node_name(text: &str) -> Result<String, Refusal> {
     let is_name =
         !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "-._".contains(c));
@@ -92,11 +113,11 @@ pub(crate) struct NodeSpec {
 
 pub(crate) fn parse_nodes(text: &str, warnings: &mut Vec<String>) -> Result<NodeSpec, Refusal> {
     let mut sections = text.split('#');
-    let parts = sections.next().unwrap_or_default();
+    let parts = parts(sections.next().unwrap_or_default())?;
     // `#shared` meant time-shared nodes long ago; nodes are shared unless a job says otherwise.
-    let common: Vec<_> = sections.filter(|item| *item != "shared").collect();
+    let common = common(sections.filter(|item| *item != "shared"))?;
     let mut spec = NodeSpec { chunks: Vec::new(), job_memory: None };
-    for part in parts.split('+') {
+    for part in parts {
         let (copies, items) = counted_items(part)?;
         let mut chunk = Chunk { own_node: true, ..Chunk::new(copies, 1) };
         for item in items.iter().chain(&common) {
@@ -159,7 +180,7 @@ pub(crate) fn parse_select(text: &str, warnings: &mut Vec<String>) -> Result<Vec
         chunk.threads = chunk.threads.or(Some((chunk.cores / chunk.ranks.max(1)).max(1)));
         Ok(chunk)
     };
-    text.split('+').map(read_chunk).collect()
+    parts(text)?.map(read_chunk).collect()
 }
 
 /// Reads `place=` into the spread, and whether nodes are the job's alone.

@@ -4,8 +4,8 @@ use std::{fmt, str::FromStr};
 
 use crate::{ErrorCode, Refusal};
 
-/// Longer than any job, and far from overflowing a clock that it is added to.
-const MAX_SECONDS: u64 = 1000 * 365 * 86_400;
+/// Longer than all the CPU time of any array, and far from overflowing a clock that it is added to.
+const MAX_SECONDS: u64 = 10_000_000 * 365 * 86_400;
 
 /// Whole seconds, written `[[[DD:]HH:]MM:]SS`.
 #[derive(
@@ -26,6 +26,11 @@ pub struct Duration(pub u64);
 impl Duration {
     pub fn to_std(self) -> std::time::Duration {
         std::time::Duration::from_secs(self.0)
+    }
+
+    /// Stops at the longest time that can be read back.
+    pub fn saturating_add(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0).min(MAX_SECONDS))
     }
 
     fn read(text: &str) -> Option<Self> {

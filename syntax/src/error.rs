@@ -72,7 +72,7 @@ impl ErrorCode {
     }
 
     pub fn because(self, detail: impl Into<String>) -> Refusal {
-        Refusal { code: self, detail: detail.into() }
+        Refusal { code: self, detail: crate::abridged(&detail.into()) }
     }
 }
 

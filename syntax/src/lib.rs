@@ -36,6 +36,19 @@ pub use resources::{ResourceList, Scalar};
 pub use run::{Cause, Domain, Outcome, RunState, Slice, Stop, Usage, exec_host};
 pub use size::Size;
 
+/// Messages quote the user's values, which may be long. This keeps the start and the end of one.
+pub fn abridged(message: &str) -> String {
+    const KEPT: usize = 500;
+    if message.len() <= 2 * KEPT + 5 {
+        return message.to_owned();
+    }
+    format!(
+        "{} ... {}",
+        &message[..message.floor_char_boundary(KEPT)],
+        &message[message.ceil_char_boundary(message.len() - KEPT)..]
+    )
+}
+
 /// Reads plain decimal digits; `str::parse` would also take a sign.
 fn digits<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?

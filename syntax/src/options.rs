@@ -1,6 +1,6 @@
 //! A job as its owner describes it, in a manifest or to `qsub`, and the check that it is sound.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use crate::{
     ArrayRequest, Dependency, ErrorCode, QsubArgs, Refusal, Request, ResourceList, Scalar,
 };
 
-/// The most that a job's script, command and environment may hold together.
+/// The most that a job's script, environment and other settings may hold together.
 pub const MAX_JOB_BYTES: usize = 256 << 10;
 const MAX_NAME_CHARS: usize = 256;
 const MAX_TEXT_BYTES: usize = 4096;
@@ -137,17 +137,11 @@ impl JobOptions {
         if self.args.is_empty() {
             self.args = weaker.args;
         }
-        weaker.depend.iter().for_each(|list| self.add_dependencies(list));
-    }
-
-    pub(crate) fn add_dependencies(&mut self, list: &str) {
-        for clause in list.split(',') {
-            match &mut self.depend {
-                Some(known) if known.split(',').any(|known| known == clause) => {}
-                Some(known) => *known = format!("{known},{clause}"),
-                None => self.depend = Some(clause.to_owned()),
-            }
-        }
+        let lists = self.depend.iter().chain(&weaker.depend);
+        let mut seen = HashSet::new();
+        let clauses: Vec<_> =
+            lists.flat_map(|list| list.split(',')).filter(|clause| seen.insert(*clause)).collect();
+        self.depend = (!clauses.is_empty()).then(|| clauses.join(","));
     }
 
     /// These options with the directives of their own script beneath them.
@@ -167,16 +161,9 @@ impl JobOptions {
         Ok(self)
     }
 
-    /// Bytes of script, command and environment.
+    /// Bytes that the job takes to store, most of which are its script and environment.
     pub fn size(&self) -> usize {
-        let variables = self.env.iter().map(|(name, value)| name.len() + value.0.len());
-        self.script
-            .iter()
-            .chain(&self.command)
-            .chain(&self.args)
-            .map(String::len)
-            .chain(variables)
-            .sum()
+        serde_json::to_vec(self).map_or(usize::MAX, |json| json.len())
     }
 
     /// Checks every value. Whatever is accepted but has no effect is added to `warnings`.

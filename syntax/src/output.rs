@@ -11,6 +11,7 @@ use crate::{JobId, JobOptions, Join, Keep};
 
 /// Leaves room for `.o<number>-<index>` in the 255 bytes of a file name.
 const MAX_NAME_BYTES: usize = 220;
+const MAX_PATH_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
@@ -42,7 +43,7 @@ impl OutputFile {
 
 impl JobOptions {
     /// The stream whose file `stream` is written to.
-    pub fn joined(&self, stream: Stream) -> Stream {
+    fn joined(&self, stream: Stream) -> Stream {
         match self.join {
             Some(Join::Oe) => Stream::Output,
             Some(Join::Eo) => Stream::Error,
@@ -89,13 +90,17 @@ impl JobOptions {
             None if path.starts_with("$HOME") => path.into(),
             None => directory.join(path),
             Some(env) => {
-                let expanded =
-                    shellexpand::env_with_context(&path, |name| env.get(name).ok_or(()).map(Some));
-                let expanded = expanded.map_err(|error| {
-                    format!(
-                        "output path {path} uses ${}, which the job does not have; pass it with -v",
-                        error.var_name
-                    )
+                let mut room = MAX_PATH_BYTES;
+                let look_up = |name: &str| {
+                    let value =
+                        env.get(name).ok_or("which the job does not have; pass it with -v")?;
+                    room = room
+                        .checked_sub(value.len())
+                        .ok_or("which makes it too long for a path")?;
+                    Ok::<_, &str>(Some(value))
+                };
+                let expanded = shellexpand::env_with_context(&path, look_up).map_err(|error| {
+                    format!("output path {path} uses ${}, {}", error.var_name, error.cause)
                 })?;
                 directory.join(expanded.as_ref())
             }
@@ -157,7 +162,12 @@ mod tests {
     }
 
     #[test]
-    fn an_unset_variable_is_named() {
+    fn a_variable_that_is_unset_or_too_long_is_named() {
+        assert!(
+            error_file(&format!("-e {}", "$HOME".repeat(600)), "1")
+                .unwrap_err()
+                .contains("too long")
+        );
         assert!(error_file("-e $SCRATCH/e", "1").unwrap_err().contains("$SCRATCH"));
     }
 }

@@ -167,7 +167,10 @@ impl QsubArgs {
             (attribute, value) = item.split_once('=').unwrap_or((attribute, item));
             let options = &mut self.options;
             match attribute.trim() {
-                "depend" => options.add_dependencies(value),
+                "depend" => match &mut options.depend {
+                    Some(list) => list.extend([",", value]),
+                    None => options.depend = Some(value.to_owned()),
+                },
                 "group_list" => options.group = options.group.take().or(local_part(value)),
                 "block" => {
                     self.block = value

@@ -74,14 +74,22 @@ impl Request {
     /// `pmem=` is no way around a limit.
     fn amount(&self, list: &ResourceList, name: &str) -> Option<u64> {
         match name {
-            "nodes" | "nodect" => Some(self.node_count()),
+            // `procs` says nothing of nodes.
+            "nodes" | "nodect" => {
+                let procs = list.value("procs").and_then(|procs| quantity("procs", procs).ok());
+                Some(self.node_count().saturating_sub(procs.unwrap_or(0)).max(1))
+            }
             "procs" | "procct" | "ncpus" => Some(self.cores()),
             "gpus" | "ngpus" => Some(self.total(|chunk| chunk.gpus.into())),
-            "mem" => match list.value("mem") {
-                Some(mem) if list.value("pmem").is_none() => quantity(name, mem).ok(),
-                _ => Some(self.total(|chunk| chunk.memory.map_or(0, |size| size.0)))
-                    .filter(|sum| *sum > 0),
-            },
+            "mem" => {
+                let sum = self.total(|chunk| chunk.memory.map_or(0, |size| size.0));
+                // Dividing `mem` among the chunks has rounded each share up.
+                let written = list.value("mem").and_then(|mem| quantity(name, mem).ok());
+                written
+                    .filter(|written| written.abs_diff(sum) < self.node_count())
+                    .or(Some(sum))
+                    .filter(|bytes| *bytes > 0)
+            }
             _ => quantity(name, list.value(name)?).ok(),
         }
     }
@@ -213,9 +221,11 @@ fn read_chunks(
 }
 
 fn apply_to_every_chunk(list: &ResourceList, chunks: &mut [Chunk]) -> Result<(), Refusal> {
-    let names = |text: &str| text.split([':', '&']).map(chunks::node_name).collect();
+    let names = |text: &str| {
+        chunks::common(text.split([':', '&']))?.into_iter().map(chunks::node_name).collect()
+    };
     let features: Vec<_> = read(list, "feature", names)?.unwrap_or_default();
-    let host = read(list, "host", chunks::node_name)?;
+    let host: Vec<_> = read(list, "host", names)?.unwrap_or_default();
     let gpus = read_count(list, "gpus", 0)?.or(read_count(list, "ngpus", 0)?);
     let (ranks, threads) = (read_count(list, "mpiprocs", 0)?, read_count(list, "ompthreads", 1)?);
     for chunk in chunks {

@@ -245,8 +245,10 @@ pub(crate) fn split_list(text: &str) -> Vec<String> {
     let mut items = Vec::new();
     let mut item = String::new();
     let mut closer = None;
+    let last = ['\'', '"', ']'].map(|closer| (closer, text.rfind(closer)));
     for (position, c) in text.char_indices() {
-        let closes_later = |closer: char| text[position + 1..].contains(closer);
+        let closes_later =
+            |closer| last.iter().any(|(kind, at)| *kind == closer && *at > Some(position));
         match (c, closer) {
             ('\'' | '"', Some(quote)) if c == quote => closer = None,
             ('\'' | '"', None) if item.ends_with('=') && closes_later(c) => closer = Some(c),

@@ -117,7 +117,7 @@ impl Outcome {
         Self {
             cause,
             exit_status,
-            message: message.into(),
+            message: crate::abridged(&message.into()),
             usage: Usage::default(),
             ended_at: None,
         }

@@ -190,6 +190,8 @@ fn limits_hold_however_the_request_is_written() {
     };
     assert!(check("nodes=2:ppn=4,walltime=1:00", "procct=8,walltime=60,mem=1gb").is_ok());
     assert!(check("select=3:ncpus=3", "procct=8").is_err());
+    assert!(check("select=1:mem=1gb,mem=100mb", "mem=200mb").is_err());
+    assert!(check("procs=3,mem=1gb", "nodect=1,mem=1gb").is_ok());
     assert!(check("ncpus=4,pmem=1gb", "mem=3gb").is_err());
     assert!(check("walltime=61", "walltime=1:00").unwrap_err().detail.contains("00:01:01"));
 }
@@ -234,4 +236,24 @@ proptest! {
             Ok((options, ..)) => prop_assert_eq!(options.clone().with_directives(&mut Vec::new()), Ok(options)),
         }
     }
+}
+
+#[test]
+fn what_would_swell_in_memory_or_in_etcd_is_refused() {
+    let many = |part: &str, count| vec![part; count].join("");
+    for options in [
+        format!("-l nodes={}1", many("1+", 5000)),
+        format!("-l nodes=2{}", many("#a", 17)),
+        format!("-l feature={}a", many("a:", 17)),
+    ] {
+        assert!(
+            read(&format!("#PBS {options}\ntrue")).unwrap_err().detail.contains("the limit is")
+        );
+    }
+    let options = JobOptions {
+        script: Some("true".into()),
+        directive_prefix: Some(many("#", 300_000)),
+        ..Default::default()
+    };
+    assert!(options.validate(&mut Vec::new()).unwrap_err().detail.contains("256 KiB"));
 }

@@ -77,6 +77,8 @@ fn a_job_gets_torques_environment() {
     pbs.await_state(&job, 'C');
     assert_eq!(pbs.read("select.out"), "2 n1 n1 2.pbs");
 
+    assert_eq!(pbs.sh("kube-pbs logs 2 2>&1"), "2 n1 n1 2.pbs");
+
     pbs.sh("qsub -- printf '%s|' 'a b' '$HOME'");
     pbs.await_state("3", 'C');
     assert_eq!(pbs.read("printf.o3"), "a b|$HOME|");

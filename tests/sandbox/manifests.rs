@@ -107,3 +107,12 @@ fn manifests_may_be_applied_in_any_order_and_edited_until_they_start() {
     assert_eq!(pbs.sh("kube-pbs logs child"), "parent\n600");
     assert_eq!(pbs.await_phase("fallback", "Cancelled")["reason"], "DependencyFailed");
 }
+
+#[test]
+fn a_finalizer_does_not_keep_a_deleted_job_running() {
+    let pbs = Sandbox::start();
+    pbs.apply("kept", json!({"script": "sleep 600"}));
+    pbs.await_phase("kept", "Running");
+    pbs.sh(r#"kubectl patch pbsjob kept --type=merge -p '{"metadata": {"finalizers": ["example.org/keep"]}}'; kubectl delete pbsjob kept --wait=false"#);
+    pbs.await_phase("kept", "Cancelled");
+}

@@ -56,14 +56,20 @@ fn nobody_runs_as_a_user_without_a_grant() {
 #[test]
 fn a_job_that_the_policy_did_not_see_is_held_for_a_manager() {
     let pbs = Sandbox::start();
-    pbs.sh("kubectl delete -f $REPO/crds/policy.yaml && kubectl wait --for=condition=Stalled pbsserver/pbs");
+    let actions = |action| {
+        format!(
+            r#"kubectl patch validatingadmissionpolicybinding kube-pbs --type=merge -p '{{"spec": {{"validationActions": ["{action}"]}}}}'"#
+        )
+    };
+    pbs.sh(&format!("{}; kubectl wait --for=condition=Stalled pbsserver/pbs", actions("Audit")));
     pbs.refuses("echo true | qsub", 198, "admission policy");
     pbs.apply("unchecked", json!({"script": "true"}));
-    let created = pbs.sh("date +%s");
     pbs.await_phase("unchecked", "Held");
+    let forge = r#"kubectl patch pbsjob unchecked --subresource=status --type=merge -p '{"status": {"queue": "batch", "comment": "forged"}}'"#;
+    pbs.until(forge, "patched");
+    pbs.restart("operator");
 
-    pbs.until(&format!("test $(date +%s) -gt {created} && echo later"), "later");
-    pbs.sh("kubectl apply -f $REPO/crds/");
+    pbs.sh("kubectl delete -f $REPO/crds/policy.yaml; kubectl apply -f $REPO/crds/");
     let comment =
         pbs.until("kubectl get pbsjob unchecked -o jsonpath={.status.comment}", "kubectl annotate");
     pbs.sh(comment.split_once("with: ").unwrap().1);

@@ -261,6 +261,7 @@ spec:
                         reason:
                           enum:
                           - PolicyMissing
+                          - StatusRejected
                           - NoGuest
                           - NoQueue
                           - QueueDisabled
@@ -412,6 +413,7 @@ spec:
                 description: Why the job waits or why it ended, in one word.
                 enum:
                 - PolicyMissing
+                - StatusRejected
                 - NoGuest
                 - NoQueue
                 - QueueDisabled
@@ -448,6 +450,10 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
+              seal:
+                description: The operator's signature on the spec that it admitted.
+                nullable: true
+                type: string
               startedAt:
                 description: When the job, or an array's first element, started.
                 format: date-time

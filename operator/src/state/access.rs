@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use pbs_crds::{PbsQueueSpec, PbsSessionSpec, Role};
-use pbs_syntax::{ErrorCode, NodeName, Refusal};
+use pbs_syntax::{ErrorCode, NodeName, Refusal, RunId};
 
 use super::{
     State,
@@ -99,13 +99,15 @@ impl State {
         };
         // Names are compared whole: a short name could match a node that anyone can add.
         let is_submit_host = self.settings.submit_hosts.iter().any(|host| host == node.as_str());
-        let mut jobs_there = self
-            .nodes
-            .get(node)
-            .into_iter()
-            .flat_map(|node| node.holds.keys())
-            .filter_map(|run| self.jobs.get(&run.job));
-        if !is_submit_host && !jobs_there.any(|job| job.user.as_ref() == Some(user)) {
+        // What a node says that it holds proves nothing; the job must say so too.
+        let is_users_run = |id: &RunId| {
+            let job = self.jobs.get(&id.job).filter(|job| job.user.as_ref() == Some(user));
+            job.and_then(|job| job.runs.get(&id.attempt))
+                .is_some_and(|run| run.node_names().any(|name| name == node))
+        };
+        if !is_submit_host
+            && !self.nodes.get(node).is_some_and(|entry| entry.holds.keys().any(is_users_run))
+        {
             return Err(ErrorCode::Unauthorized.because(format!(
                 "{node} is not a submit host, and {user} has no job running there; an administrator can add \
                  {node} to spec.submitHosts of the PbsServer pbs, or to the chart's value server.submitHosts"

@@ -1,8 +1,10 @@
 //! Letting a job into a queue: the policy's word, the queue's switches, its defaults and its limits.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pbs_crds::{PbsQueue, Reason};
 use pbs_syntax::{ErrorCode, JobOptions, NodeName, Refusal, ResourceList, Terms};
+use serde::Serialize;
+use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{
@@ -18,8 +20,18 @@ pub const NO_POLICY: &str = "the admission policy kube-pbs is not in force, so n
 #[derive(Debug, Clone, PartialEq)]
 pub struct Guard {
     pub since: Timestamp,
-    /// Nobody can have known this before `since`.
-    pub token: String,
+}
+
+/// A key that only the operator's namespace holds.
+#[derive(Debug, Clone, Default)]
+pub struct Secret(pub [u64; 2]);
+
+impl Secret {
+    /// The hash is cut short, which also keeps it from being extended.
+    pub fn sign(&self, message: &impl Serialize) -> String {
+        let digest = Sha256::digest(serde_json::to_vec(&(self.0, message)).unwrap_or_default());
+        format!("{digest:x}")[..32].to_owned()
+    }
 }
 
 pub fn apply_defaults(
@@ -34,8 +46,13 @@ pub fn apply_defaults(
 
 impl State {
     pub fn set_guard(&mut self, guard: Option<Guard>) {
-        self.guard = guard;
+        (self.guard, self.guard_changed_at) = (guard, self.now);
         self.reconsider_outside();
+    }
+
+    /// Whether the policy may merely have been edited, as by an upgrade, and be back in a moment.
+    pub(super) fn is_policy_settling(&self) -> bool {
+        self.guard.is_none() && self.now < self.guard_changed_at + SignedDuration::from_secs(6)
     }
 
     /// Lets a job that is outside into its queue, keeps it waiting, or fails it.
@@ -46,11 +63,11 @@ impl State {
             return;
         };
         let entry = match (self.doubt_about(job), &job.options.queue) {
-            (Some(doubt), _) => Err(Remark::new(Reason::PolicyMissing, doubt)),
             // `qsub` has told its user that the job is in, so no later setting can keep it out.
-            (None, Some(queue)) if job.submission.is_some() && job.generation == 1 => {
+            (_, Some(queue)) if job.submission.is_some() && job.generation == 1 => {
                 Ok((PbsQueue::object_name(queue), ResourceList::default()))
             }
+            (Some(doubt), _) => Err(Remark::new(Reason::PolicyMissing, doubt)),
             (None, _) => self
                 .entry_for(&job.options, job.elements.queued.len(), (job.owner(), None))
                 .map_err(remark_for),
@@ -75,20 +92,19 @@ impl State {
 
     /// Only the policy checks who may run as whom, so a job that it may not have seen cannot be trusted.
     fn doubt_about(&self, job: &Job) -> Option<String> {
-        match &self.guard {
-            None => Some(NO_POLICY.to_owned()),
-            Some(guard)
-                if job.created_at >= guard.since
-                    || job.vouched_under.as_ref() == Some(&guard.token) =>
-            {
-                None
-            }
-            Some(guard) => Some(format!(
-                "the job is older than the admission policy; a manager who has checked it can release it \
-                 with: kubectl annotate --overwrite pbsjob -n {} {} {VOUCH_ANNOTATION}={}",
-                job.key.namespace, job.key.name, guard.token
-            )),
+        let Some(guard) = &self.guard else { return Some(NO_POLICY.to_owned()) };
+        if job.created_at >= guard.since {
+            return None;
         }
+        // Nobody can have known this word while the policy was away.
+        let word = self.secret.sign(&(guard.since, &job.seal));
+        (job.vouched_under.as_ref() != Some(&word)).then(|| {
+            format!(
+                "the job is older than the admission policy; a manager who has checked it can release it \
+                 with: kubectl annotate --overwrite pbsjob -n {} {} {VOUCH_ANNOTATION}={word}",
+                job.key.namespace, job.key.name
+            )
+        })
     }
 
     /// The queue that takes a job of this many elements, and the resources that it fills in.

@@ -13,7 +13,7 @@ use pbs_syntax::{
 
 use super::{
     ObjectKey, Rank,
-    admission::{self, VOUCH_ANNOTATION},
+    admission::{self, Secret, VOUCH_ANNOTATION},
     guests::Guests,
     runs::Run,
     sync::Stored,
@@ -70,8 +70,10 @@ pub struct Job {
     /// `None` for the namespace's guest.
     pub user: Option<String>,
     pub submission: Option<Submission>,
-    /// The admission policy that a manager has named to vouch for the job.
+    /// The word with which a manager has vouched for the job.
     pub vouched_under: Option<String>,
+    /// Stored with the job once it is admitted, to show that this very spec was.
+    pub seal: String,
 
     /// With directives applied, and once the job is in a queue, that queue's name and defaults.
     pub options: Arc<JobOptions>,
@@ -103,7 +105,13 @@ pub struct Job {
 
 impl Job {
     /// The job as the API server has it.
-    pub fn from_object(key: ObjectKey, object: PbsJob, number: JobNumber, now: Timestamp) -> Self {
+    pub fn from_object(
+        key: ObjectKey,
+        object: PbsJob,
+        number: JobNumber,
+        secret: &Secret,
+        now: Timestamp,
+    ) -> Self {
         let submission = Submission::of(&object);
         let generation = object.metadata.generation.unwrap_or(0);
         let stored = Stored::of(&object);
@@ -112,6 +120,7 @@ impl Job {
             generation,
             created_at: object.creation_timestamp().map_or(now, |time| time.0),
             number,
+            seal: secret.sign(&(key.uid, &object.spec.user, &object.spec.options)),
             vouched_under: object.annotations().get(VOUCH_ANNOTATION).cloned(),
             // A grant for `guest` must not reach a Unix user of that name.
             user: object.spec.user.filter(|user| user != GUEST || submission.is_some()),
@@ -150,7 +159,10 @@ impl Job {
         // An edited job goes through admission again, unless it has started and only `cancel` can differ.
         let is_current = status.observed_generation == generation || job.stored.is_frozen();
         let mut result = job.read_options(object.spec.options);
-        if let (true, Ok(()), Some(queue)) = (is_current, &result, status.queue) {
+        // Without the policy, a status can be forged. An early start has none yet, and is the operator's own.
+        let is_admitted = status.seal.as_ref() == Some(&job.seal)
+            || status.id.is_none() && job.submission.is_some();
+        if let (true, Ok(()), Some(queue)) = (is_current && is_admitted, &result, status.queue) {
             result = job.enter(queue, status.defaults);
             job.eligible_at = status.eligible_at;
         }
@@ -254,7 +266,7 @@ impl Job {
             .min((MOST_SLICES / terms.request.node_count()).max(1))
             .saturating_sub(self.runs.len() as u64);
         let queued = self.elements.queued.len();
-        (queued > 0).then_some(Candidate {
+        (queued > 0 && self.stored.parked_until.is_none()).then_some(Candidate {
             queue,
             request: &terms.request,
             copies: queued.min(room),

@@ -30,7 +30,7 @@ use std::{
 };
 
 pub use access::Caller;
-pub use admission::Guard;
+pub use admission::{Guard, Secret};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
@@ -101,6 +101,8 @@ pub struct State {
     namespace: String,
     numbers: Numbers,
     guard: Option<Guard>,
+    guard_changed_at: Timestamp,
+    secret: Secret,
     guests: guests::Guests,
 
     server: Option<PbsServer>,
@@ -146,13 +148,20 @@ struct Numbers {
 
 impl State {
     /// `first_number` starts a block that is already reserved.
-    pub fn new(namespace: String, term: u64, first_number: u64, now: Timestamp) -> Self {
+    pub fn new(
+        namespace: String,
+        term: u64,
+        first_number: u64,
+        secret: Secret,
+        now: Timestamp,
+    ) -> Self {
         let numbers = Numbers {
             next: first_number,
             reserved_until: first_number + NUMBER_BLOCK,
             is_reserving: false,
         };
-        let mut state = Self { now, started_at: now, term, namespace, numbers, ..Self::default() };
+        let mut state =
+            Self { now, started_at: now, term, namespace, numbers, secret, ..Self::default() };
         state.set_server(None);
         state
     }

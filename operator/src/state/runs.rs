@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use pbs_crds::{Placement, Reason, RunStatus};
 use pbs_protocol::{Launch, Order, ScriptLaunch};
 use pbs_syntax::{
-    Cause, Duration, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage, exec_host,
+    Cause, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage, exec_host,
 };
 use uuid::Uuid;
 
@@ -126,7 +126,7 @@ impl Run {
 
 impl Job {
     /// Puts a run's element back among those that wait.
-    fn requeue(&mut self, run: &Run) {
+    pub fn requeue(&mut self, run: &Run) {
         self.elements.queued.insert(run.status.index.unwrap_or(0));
         if run.outcomes().next().is_some_and(|(_, first)| first.cause == Cause::Preempted) {
             self.preemptions += 1;
@@ -140,8 +140,8 @@ impl Job {
     fn account_for(&mut self, run: &Run) {
         let Some((node, outcome)) = run.outcomes().next() else { return };
         let total = self.usage.get_or_insert_default();
-        total.walltime = Duration(total.walltime.0 + outcome.usage.walltime.0);
-        total.cput = Duration(total.cput.0 + outcome.usage.cput.0);
+        total.walltime = total.walltime.saturating_add(outcome.usage.walltime);
+        total.cput = total.cput.saturating_add(outcome.usage.cput);
         total.mem = total.mem.max(outcome.usage.mem);
         if self.output_hosts.len() < MOST_OUTPUT_HOSTS && !self.output_hosts.contains(node) {
             self.output_hosts.push(node.clone());

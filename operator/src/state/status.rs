@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Bound};
 use jiff::SignedDuration;
 use pbs_crds::{Condition, PbsJobStatus, Phase, Reason};
 use pbs_scheduler::{Candidate, WaitReason, explain};
-use pbs_syntax::Request;
+use pbs_syntax::{Request, abridged};
 
 use super::{
     State,
@@ -18,7 +18,6 @@ const LAZY_WRITES: usize = 5;
 /// Most `qsub` jobs start within this time, and then never need a write to say that they wait.
 const PATIENCE: SignedDuration = SignedDuration::from_secs(2);
 const MOST_WARNINGS: usize = 20;
-const LONGEST_TEXT: usize = 1000;
 
 /// Reasons worked out for one state of the cluster. Like jobs wait for like reasons.
 pub struct Reasons {
@@ -79,20 +78,19 @@ pub fn element_phase(status: &PbsJobStatus, index: u32) -> Phase {
     }
 }
 
-/// Messages quote the user's values, which may be long.
-fn bounded(text: &str) -> String {
-    match text.floor_char_boundary(LONGEST_TEXT / 2) {
-        head if text.len() > LONGEST_TEXT => {
-            format!("{} ... {}", &text[..head], &text[text.ceil_char_boundary(text.len() - head)..])
-        }
-        _ => text.to_owned(),
-    }
-}
-
 impl State {
     fn standing(&self, job: &Job, reasons: &mut Reasons) -> (Phase, Option<Remark>) {
         if let Some(ending) = &job.ending {
             return (ending.phase(), Some(ending.remark.clone()));
+        }
+        if job.stored.parked_until.is_some() && job.runs.is_empty() {
+            return (
+                Phase::Queued,
+                Some(Remark::new(
+                    Reason::StatusRejected,
+                    "the API server has refused the job's status; see its Events",
+                )),
+            );
         }
         if let Some(obstacle) = &job.obstacle {
             let is_held = matches!(obstacle.reason, Reason::Dependency | Reason::PolicyMissing);
@@ -130,7 +128,7 @@ impl State {
     pub(super) fn status_of(&self, job: &Job, reasons: &mut Reasons) -> PbsJobStatus {
         let (phase, remark) = self.standing(job, reasons);
         let (reason, comment) =
-            remark.map(|remark| (remark.reason, bounded(&remark.comment))).unzip();
+            remark.map(|remark| (remark.reason, abridged(&remark.comment))).unzip();
         let word = reason.map_or_else(|| format!("{phase:?}"), |reason| format!("{reason:?}"));
         let condition = |kind, holds| {
             let message = comment.as_deref().unwrap_or_default();
@@ -148,7 +146,7 @@ impl State {
         elements
             .iter_mut()
             .flat_map(|elements| &mut elements.failures)
-            .for_each(|failure| failure.comment = bounded(&failure.comment));
+            .for_each(|failure| failure.comment = abridged(&failure.comment));
         PbsJobStatus {
             observed_generation: job.generation,
             id: Some(job.id()),
@@ -159,7 +157,7 @@ impl State {
                 .warnings
                 .iter()
                 .take(MOST_WARNINGS)
-                .map(|warning| bounded(warning))
+                .map(|warning| abridged(warning))
                 .collect(),
             conditions,
             queue: job.queue.clone(),
@@ -176,6 +174,7 @@ impl State {
             runs: job.runs.values().map(|run| run.status.clone()).collect(),
             array: elements,
             term: self.term,
+            seal: job.queue.as_ref().map(|_| job.seal.clone()),
         }
     }
 
@@ -189,7 +188,7 @@ impl State {
             let stored = &job.stored.status;
             if stored.id.is_some() || self.now >= job.created_at + PATIENCE {
                 let (phase, remark) = self.standing(job, &mut reasons);
-                let comment = remark.map(|remark| bounded(&remark.comment));
+                let comment = remark.map(|remark| abridged(&remark.comment));
                 stale.extend(
                     (stored.id.is_none()
                         || stored.phase != Some(phase)

@@ -49,7 +49,7 @@ pub fn stored_status(object: &PbsJob) -> PbsJobStatus {
 }
 
 impl State {
-    /// The object to create for a `qsub`; `None` while its number or its guest is being reserved.
+    /// The object to create for a `qsub`; `None` if it must be asked for again in a moment.
     /// Follow it with [`State::observe`] or [`State::abandon_submission`].
     pub fn prepare_submission(
         &mut self,
@@ -73,7 +73,9 @@ impl State {
             object.spec.options = submit.options;
             return Ok(Some(object));
         }
-        if self.guard.is_none() {
+        if self.is_policy_settling() {
+            return Ok(None);
+        } else if self.guard.is_none() {
             return Err(ErrorCode::Unavailable.because(NO_POLICY));
         }
         if uid.is_some_and(pbs_syntax::is_system_uid)

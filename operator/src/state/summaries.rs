@@ -155,7 +155,7 @@ impl State {
     pub(super) fn write_summaries(&mut self) {
         // Each with whether more than its counts has changed.
         let mut changes = Vec::new();
-        if let Some(server) = &self.server {
+        if let Some(server) = self.server.as_ref().filter(|_| !self.is_policy_settling()) {
             let stored = server.status.clone().unwrap_or_default();
             let status = self.server_status(server, &stored);
             if status != stored {

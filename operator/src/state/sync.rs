@@ -20,6 +20,7 @@ use super::{
 const MOST_WRITES_IN_FLIGHT: usize = 16;
 /// An array of short elements is written this often, or when half its runs have turned over.
 const BATCH_INTERVAL: Duration = Duration::from_millis(100);
+const PARKED_FOR: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ObjectKey {
@@ -52,6 +53,8 @@ pub enum WriteResult {
     Stored(Box<PbsJob>),
     /// The object as read after a write that failed or may have.
     Found(Box<PbsJob>),
+    /// The API server will not have this write, and says why.
+    Rejected(String),
     Gone,
 }
 
@@ -62,6 +65,8 @@ pub struct Stored {
     version: u64,
     is_queued: bool,
     next_batch_at: Duration,
+    /// Set from a rejected write until one goes through.
+    pub parked_until: Option<Duration>,
     in_flight: Option<InFlight>,
     /// Runs that are over, whose nodes must keep the result until it is stored.
     pub concluded: Vec<(u32, Vec<NodeName>)>,
@@ -79,6 +84,11 @@ struct InFlight {
 /// The resource versions of one kind are numbers that only rise.
 fn version_of(object: &PbsJob) -> u64 {
     object.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
+}
+
+/// Someone else's finalizer keeps a deleted job's object, but is no reason to keep it running.
+fn is_cancelled(object: &PbsJob) -> bool {
+    object.spec.cancel || object.metadata.deletion_timestamp.is_some()
 }
 
 impl Stored {
@@ -155,12 +165,15 @@ impl State {
         // A copy of another job's object, made while the policy was away, gets a number of its own.
         let number = Self::number_of(&object).filter(|number| !self.by_number.contains_key(number));
         let number = number.unwrap_or_else(|| self.take_number());
-        let is_cancelled = object.spec.cancel;
+        let is_cancelled = is_cancelled(&object);
         let (uid, is_still_booked) = (
             key.uid,
             key.namespace == self.namespace && self.abandon_submission(&key.name) == Some(number),
         );
-        self.insert_job(Job::from_object(key, object, number, self.now), is_cancelled);
+        self.insert_job(
+            Job::from_object(key, object, number, &self.secret, self.now),
+            is_cancelled,
+        );
         self.settle_early_start(uid, is_still_booked);
     }
 
@@ -182,7 +195,7 @@ impl State {
 
     fn spec_changed(&mut self, uid: Uuid, is_cancelled: bool) {
         if is_cancelled {
-            self.cancel(uid, None, "cancelled through spec.cancel");
+            self.cancel(uid, None, "cancelled through spec.cancel, or deleted");
         }
         self.touch(uid);
     }
@@ -243,12 +256,12 @@ impl State {
         job.vouched_under = object.annotations().get(VOUCH_ANNOTATION).cloned();
 
         let (generation, is_cancelled) =
-            (object.metadata.generation.unwrap_or(0), object.spec.cancel);
+            (object.metadata.generation.unwrap_or(0), is_cancelled(&object));
         if generation != job.generation && !job.stored.is_frozen() {
             // No node knows of the job, so it starts over from its new spec.
             self.after_commit(uid, had_ended);
             if let Some(old) = self.take_job(uid) {
-                let mut job = Job::from_object(key, object, old.number, self.now);
+                let mut job = Job::from_object(key, object, old.number, &self.secret, self.now);
                 (job.attempts, job.must_write) = (old.attempts, true);
                 self.insert_job(job, is_cancelled);
             }
@@ -315,6 +328,7 @@ impl State {
             if job.stored.in_flight.is_some()
                 || is_unreserved
                 || job.is_filling_a_batch(self.instant)
+                || job.stored.parked_until.is_some_and(|until| self.instant < until)
             {
                 postponed.push(uid);
                 continue;
@@ -325,6 +339,7 @@ impl State {
             let waiters = std::mem::take(&mut job.stored.waiters);
             if status == job.stored.status {
                 waiters.into_iter().for_each(|waiter| _ = waiter.send(()));
+                self.touched.extend(job.stored.parked_until.take().map(|_| (job.number, uid)));
                 continue;
             }
             job.stored.in_flight = Some(InFlight { waiters, deferred: None });
@@ -339,6 +354,25 @@ impl State {
         postponed.into_iter().rev().for_each(|uid| self.write_queue.push_front(uid));
     }
 
+    /// Sets aside a job whose status cannot be stored, so that it holds neither cores nor a writer.
+    fn park(&mut self, uid: Uuid, cause: &str) {
+        let Some(job) = self.jobs.get_mut(&uid) else { return };
+        job.stored.parked_until = Some(self.instant + PARKED_FOR);
+        let unsent: Vec<_> = job.runs.extract_if(.., |_, run| run.peers.is_none()).collect();
+        unsent.iter().for_each(|(_, run)| job.requeue(run));
+        let about = job.key.shell().object_ref(&());
+        for (attempt, run) in unsent {
+            run.node_names().for_each(|node| _ = self.release(node, RunId { job: uid, attempt }));
+        }
+        self.warn(
+            about,
+            "StatusRejected",
+            format!("the job can make no progress while its status is refused: {cause}"),
+        );
+        self.queue_write(uid);
+        self.touch(uid);
+    }
+
     pub fn written(&mut self, uid: Uuid, result: WriteResult) {
         self.writes_in_flight -= 1;
         let Some(job) = self.jobs.get_mut(&uid) else { return };
@@ -346,8 +380,13 @@ impl State {
         match result {
             WriteResult::Gone => return self.job_deleted(uid),
             WriteResult::Stored(object) => {
+                job.stored.parked_until = None;
                 waiters.into_iter().for_each(|waiter| _ = waiter.send(()));
                 self.observe(*object);
+            }
+            WriteResult::Rejected(cause) => {
+                job.stored.waiters.extend(waiters);
+                self.park(uid, &cause);
             }
             WriteResult::Found(object) => {
                 job.stored.waiters.extend(waiters);

@@ -11,8 +11,14 @@ use super::*;
 
 /// An operator of the given term, with a queue and no nodes yet.
 fn operator(term: u64) -> State {
-    let mut state = State::new("kube-pbs".into(), term, term * NUMBER_BLOCK, Timestamp::UNIX_EPOCH);
-    state.set_guard(Some(Guard { since: Timestamp::UNIX_EPOCH, token: String::new() }));
+    let mut state = State::new(
+        "kube-pbs".into(),
+        term,
+        term * NUMBER_BLOCK,
+        Secret::default(),
+        Timestamp::UNIX_EPOCH,
+    );
+    state.set_guard(Some(Guard { since: Timestamp::UNIX_EPOCH }));
     state.set_queue("q".into(), Some(from_value(json!({"metadata": {}, "spec": {}})).unwrap()));
     state.set_namespace("default".into(), Some("0".into()));
     state.set_guest("0".into(), 1);
@@ -271,4 +277,40 @@ fn a_start_stored_with_the_creation_is_sent_only_if_it_is_still_booked() {
             assert_eq!(successor.nodes[&agent.name].holds.len(), 1);
         }
     }
+}
+
+#[test]
+fn a_job_whose_status_is_refused_holds_no_cores() {
+    let mut state = operator(1);
+    let agent = Agent::connect(&mut state, "n1", "a", vec![]);
+    state.observe(object(1, json!({})));
+    store(&mut state, &mut object(1, json!({})));
+    state.written(Uuid::from_u128(1), WriteResult::Rejected("request is too large".into()));
+    assert!(matches!(state.step()[..], [Effect::Warn { .. }]));
+    assert_eq!(state.cluster.nodes[&agent.name].free_cores(), 1);
+
+    let mut job = object(1, json!({}));
+    state.instant = std::time::Duration::from_secs(60);
+    assert_eq!(
+        [commit(&mut state, &mut job), commit(&mut state, &mut job)],
+        [Phase::Queued, Phase::Running]
+    );
+}
+
+#[test]
+fn a_node_cannot_speak_for_a_user_by_claiming_their_job() {
+    let mut state = operator(1);
+    state.observe(object(1, json!({"user": "ann", "resources": {"nodes": 9}})));
+    let slice = from_value(json!({"node": "n1", "cores": "0", "memory": [], "ranks": 1})).unwrap();
+    let claim = KnownRun {
+        id: RunId { job: Uuid::from_u128(1), attempt: 1 },
+        slice,
+        state: RunState::Prepared,
+    };
+    Agent::connect(&mut state, "n1", "a", vec![claim]);
+    assert!(
+        state
+            .authorise(&Caller::Local { node: "n1".into(), uid: 1000, user: "ann".into() })
+            .is_err()
+    );
 }

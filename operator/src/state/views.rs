@@ -1,6 +1,6 @@
 //! The commands that only look: `qstat`, `pbsnodes` and `logs`. All are answered from memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use jiff::SignedDuration;
 use pbs_crds::{PbsJobStatus, PbsQueue, Phase};
@@ -115,7 +115,11 @@ impl State {
             Ok(rights) => rights,
             Err(refusal) => return vec![Err(refusal)],
         };
-        let listed = |queue: Option<String>| {
+        let mut already_listed = HashSet::new();
+        let mut listed = |queue: Option<String>| {
+            if !already_listed.insert(queue.clone()) {
+                return Vec::new();
+            }
             let is_recent = |job: &&Job| {
                 job.ending.as_ref().is_none_or(|ending| self.now < ending.at + LISTED_FOR)
             };
