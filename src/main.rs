@@ -22,6 +22,7 @@ Job commands (all but logs also answer to a link of their name):
   qstat     Show jobs or queues
   qdel      End jobs
   pbsnodes  Show nodes; also qnodes
+  pbsdsh    Inside a job: run a program on its slots; also pbs_tmrsh
   logs      Print a job's output"
 )]
 enum Role {

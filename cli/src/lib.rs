@@ -1,5 +1,6 @@
 //! `qsub` and the other commands. Each is the `kube-pbs` binary under another name, or a subcommand of it.
 
+mod interactive;
 mod kubeconfig;
 mod logs;
 mod pbsnodes;
@@ -7,6 +8,7 @@ mod qdel;
 mod qstat;
 mod qsub;
 mod server;
+mod tasks;
 
 use std::{
     ffi::OsString,
@@ -18,11 +20,21 @@ use pbs_syntax::{ErrorCode, Refusal};
 pub use server::Route;
 
 pub fn is_command(name: &str) -> bool {
-    matches!(name, "qsub" | "qstat" | "qdel" | "pbsnodes" | "qnodes" | "logs")
+    matches!(name, "qsub" | "qstat" | "qdel" | "pbsnodes" | "qnodes" | "logs" | "pbsdsh" | "pbs_tmrsh" | "ssh" | "rsh")
 }
 
 /// Runs the command `name`, which [`is_command`] has accepted.
 pub fn run(name: &str, args: Vec<OsString>, route: Route) -> ExitCode {
+    // These talk only to the job's supervisors, and MPI start-up waits for them.
+    let in_job = match name {
+        "pbsdsh" => Some((tasks::pbsdsh(&parse(name, args.clone())), 1)),
+        "pbs_tmrsh" => Some((tasks::tmrsh(&args), 255)),
+        "ssh" | "rsh" => Some((tasks::stand_in(name, &args), 255)),
+        _ => None,
+    };
+    if let Some((result, on_failure)) = in_job {
+        return result.inspect_err(|error| eprintln!("{name}: {error}")).unwrap_or(on_failure).into();
+    }
     let command = async {
         match name {
             "qsub" => return qsub::run(args, route).await,

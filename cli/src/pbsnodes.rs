@@ -93,6 +93,7 @@ fn describe(node: &NodeView) -> String {
         ("cores_held", status.cores_held.clone().unwrap_or_default()),
         ("memory_held", status.memory_held.clone().unwrap_or_default()),
         ("status", found.collect()),
+        ("gpus", if status.gpus > 0 { status.gpus.to_string() } else { String::new() }),
         ("note", spec.note.clone().unwrap_or_default().replace(char::is_control, " ")),
     ];
     let lines = attributes

@@ -49,6 +49,9 @@ Options may also stand in the script, on #PBS lines before its first command.
   -r y|n      whether the job may be run again
   -K SECONDS  time between SIGTERM and SIGKILL
   -W depend=afterok:ID | group_list=GROUP | umask=022
+  -W stagein=PATH@HOST:PATH, -W stageout=PATH@HOST:PATH   copy files before and after the job
+  -m a|b|e|f|n, -M ADDRESSES   when to send mail, and to whom
+  -I [-x COMMAND]   an interactive shell, or COMMAND, on a terminal
   -W block=true   wait for the job, and exit with its status
   -C PREFIX   start of directive lines
   -z          do not print the job's id
@@ -82,13 +85,14 @@ pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
     // The operator finds the script's warnings by itself, but it never sees the command line.
     let from_command_line = args.warnings.clone();
     let mut warnings = from_command_line.clone();
-    if args.options.command.is_empty() {
+    if args.options.command.is_empty() && (args.script_path.is_some() || !args.options.interactive) {
         let script = read_script(args.script_path.as_deref())?;
         let mut directives =
             QsubArgs::from_script(&script, args.options.directive_prefix.as_deref())?;
         warnings.append(&mut directives.warnings);
         args.fill_from(directives);
-        args.options.script = Some(script);
+        // An interactive job takes only its directives from a script.
+        args.options.script = Some(script).filter(|_| !args.options.interactive);
     }
     let (is_dry_run, is_quiet, blocks) = (args.dry_run, args.quiet, args.block);
     let is_on_cluster = is_dry_run || route.socket().is_some();
@@ -111,6 +115,13 @@ pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
     {
         options.env.insert(format!("PBS_O_{name}"), value.as_str().into());
     }
+    let is_interactive = options.interactive;
+    if is_interactive {
+        if options.command.is_empty() && !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
+            return Err(bad_input("standard input and output must be a terminal for interactive job submission".to_owned()).into());
+        }
+        options.env.extend(env::var("TERM").map(|terminal| ("TERM".to_owned(), terminal.as_str().into())));
+    }
     let submit = Submit {
         token: Uuid::new_v4(),
         options,
@@ -119,6 +130,9 @@ pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
     };
     let server = route.server().await?;
     let id = server.call(async |server| server.submit(submit.clone()).await).await??;
+    if is_interactive {
+        return crate::interactive::attach(&server, id).await;
+    }
     print(&if is_quiet { String::new() } else { format!("{id}\n") })?;
     if blocks { Ok(await_end(&server, id).await?) } else { Ok(0) }
 }
@@ -128,7 +142,7 @@ fn print(text: &str) -> Result<u8, Failure> {
 }
 
 /// As in OpenPBS, a job that has no exit code of its own gives 3.
-async fn await_end(server: &Server, id: JobId) -> Result<u8, Refusal> {
+pub async fn await_end(server: &Server, id: JobId) -> Result<u8, Refusal> {
     let since = Instant::now();
     loop {
         let status = server.job(Selector::Id(id)).await?.status;
@@ -177,7 +191,7 @@ fn read_script(path: Option<&str>) -> Result<String, Refusal> {
 /// Away from the cluster, the current directory means nothing to the nodes unless `-d` or `-w` says so.
 fn with_surroundings(args: QsubArgs, is_on_cluster: bool) -> Result<JobOptions, Refusal> {
     let QsubArgs { mut options, export_all, exports, script_path, .. } = args;
-    let program = script_path.as_ref().or(options.command.first());
+    let program = script_path.as_ref().or(options.command.first().filter(|_| !options.interactive));
     let default_name = program
         .and_then(|path| Path::new(path).file_name()?.to_str())
         .unwrap_or("STDIN")

@@ -23,9 +23,9 @@ pub use job_status::{
 };
 pub use node::{IsolationKind, NodeFacts, PbsNode, PbsNodeSpec, PbsNodeStatus};
 pub use queue::{JobCounts, PbsQueue, PbsQueueSpec, PbsQueueStatus};
-pub use server::{PbsServer, PbsServerSpec, PbsServerStatus};
+pub use server::{MailSettings, PbsServer, PbsServerSpec, PbsServerStatus};
 pub use session::{PbsSession, PbsSessionSpec, Role};
-pub use template::{Mode, NodeTemplate, SlotKind};
+pub use template::{Gpu, HealthChecks, Mode, NodeTemplate, SlotKind};
 
 fn yes() -> bool {
     true

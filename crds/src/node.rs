@@ -5,7 +5,7 @@ use pbs_syntax::{Domain, IndexSet, Size};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Condition;
+use crate::{Condition, Gpu};
 
 pub(crate) const PROPERTY: &str = r"^[A-Za-z0-9][A-Za-z0-9._-]*$";
 
@@ -75,6 +75,9 @@ pub struct PbsNodeStatus {
     pub properties: Vec<String>,
     /// Slots that the node offers to jobs.
     pub np: u64,
+    /// GPUs that the node offers to jobs.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub gpus: u64,
     /// Slots that jobs hold. It is written at most every few seconds.
     pub used: u64,
     /// Memory that the node offers to jobs.
@@ -100,6 +103,9 @@ pub struct NodeFacts {
     pub domains: Vec<Domain>,
     /// The kernel's CPUs for each core, in order.
     pub cores: Vec<IndexSet>,
+    /// The NVIDIA GPUs that the driver lists.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<Gpu>,
     /// How jobs are confined. Under `affinity` a job can widen its own CPU mask, and its memory is
     /// polled rather than capped.
     pub isolation: IsolationKind,

@@ -59,6 +59,24 @@ pub struct PbsServerSpec {
     /// Which Nodes join, and what they offer. The first template that selects a Node applies. A
     /// Node that none selects runs no jobs, unless there are no templates at all.
     pub node_templates: Vec<NodeTemplate>,
+    /// Directories that are the same on every node (`$usecp`). Output goes straight to these, as it
+    /// does to network file systems, and is otherwise delivered to the submit host afterwards.
+    #[schemars(inner(regex(pattern = "^/")))]
+    pub shared_paths: Vec<String>,
+    /// How mail is sent. Left out, none is.
+    pub mail: Option<MailSettings>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MailSettings {
+    /// A relay that needs no password: `smtp://host:25`, `smtp://host?tls=required` or `smtps://host`.
+    #[schemars(regex(pattern = "^smtps?://[^@]+$"))]
+    pub relay: String,
+    /// Added to a user's name to make an address (`mail_domain`).
+    pub domain: String,
+    /// The sender (`mail_from`). Defaults to `adm` in that domain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
 }
 
 impl Default for PbsServerSpec {
@@ -73,6 +91,8 @@ impl Default for PbsServerSpec {
             operators: Vec::new(),
             acl_users: Vec::new(),
             node_templates: Vec::new(),
+            shared_paths: Vec::new(),
+            mail: None,
             submit_hosts: Vec::new(),
             system_users: Vec::new(),
             query_other_jobs: false,

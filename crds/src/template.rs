@@ -38,6 +38,50 @@ pub struct NodeTemplate {
     pub reserved_cores: Option<u32>,
     /// Memory that is kept from jobs, such as `4gb`. Defaults to a sixteenth of the machine's.
     pub reserved_memory: Option<Scalar>,
+    /// The GPUs, numbered from 0 in this order, instead of the NVIDIA ones that the agent finds.
+    pub gpus: Option<Vec<Gpu>>,
+    /// Directory on a local disk in which each job gets its `$TMPDIR`. Defaults to `/tmp`.
+    #[schemars(regex(pattern = "^/"))]
+    pub scratch_dir: Option<String>,
+    /// Directory on the hosts with Torque's `prologue` and `epilogue` scripts, as in `mom_priv`.
+    #[schemars(regex(pattern = "^/"))]
+    pub script_dir: Option<String>,
+    /// Seconds that each of those may take (`$prologalarm`). Defaults to 300.
+    #[schemars(range(min = 1, max = 86_400))]
+    pub script_timeout: Option<u32>,
+    /// What takes a node out of service until it recovers, besides a full scratch disk.
+    pub health: Option<HealthChecks>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Gpu {
+    /// Its device file, such as `/dev/nvidia0`, which other jobs are denied.
+    pub device: String,
+    /// The NUMA node that it is attached to, counted from 0 among the machine's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 1023))]
+    pub numa_node: Option<u32>,
+}
+
+#[serde_with::apply(Option => #[serde(skip_serializing_if = "Option::is_none")])]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HealthChecks {
+    /// A program on the hosts, run as root (`$node_check_script`). It fails by printing `ERROR` and a
+    /// reason, by exiting non-zero, or by taking over 30 seconds.
+    #[schemars(regex(pattern = "^/"))]
+    pub script: Option<String>,
+    /// Paths that must be mount points.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<String>,
+    /// Load average at which the node takes no more jobs (`$max_load`).
+    pub max_load: Option<f64>,
+    /// Load average below which it takes them again (`$ideal_load`). Defaults to `maxLoad`.
+    pub ideal_load: Option<f64>,
+    /// Seconds between checks. Defaults to 30.
+    #[schemars(range(min = 1, max = 86_400))]
+    pub interval_seconds: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

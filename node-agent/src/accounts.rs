@@ -47,6 +47,12 @@ impl Accounts {
         entry.split(':').nth(2).and_then(|gid| gid.parse().ok()).ok_or(LookupError::Unknown)
     }
 
+    /// The group's name, or else its number.
+    pub async fn group_name(&self, gid: u32) -> String {
+        let entry = self.ask(&["getent", "--", "group", &gid.to_string()]).await.unwrap_or_else(|_| gid.to_string());
+        entry.split(':').next().unwrap_or_default().to_owned()
+    }
+
     async fn ask(&self, words: &[&str]) -> Result<String, LookupError> {
         let answer = {
             let mut cache = self.cache.lock().unwrap_or_else(|poisoned| poisoned.into_inner());

@@ -11,18 +11,16 @@ use std::{
 };
 
 use futures::future::OptionFuture;
-use pbs_protocol::{Hello, JobContext, KnownRun, Launch, Order, OutputChunk, Report};
-use pbs_supervisor::{Command, ReadReply, record};
-use pbs_syntax::{Cause, NodeName, Outcome, RunId, RunState, Slice, Stream};
+use pbs_protocol::{Hello, KnownRun, Launch, Order, Report};
+use pbs_supervisor::{Command, record};
+use pbs_syntax::{NodeName, RunId, RunState, Slice};
 use tokio::{
-    io::AsyncReadExt,
     net::TcpListener,
     sync::{mpsc, watch},
 };
 
 use crate::{
     host::{Host, decline},
-    operator::Operator,
     run::Relay,
 };
 
@@ -30,7 +28,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// Longer than a kubelet takes a container for crashing, so the restart comes without delay.
 const STRANDED_AFTER: Duration = Duration::from_secs(15 * 60);
-const READ_TIMEOUT: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Reports = mpsc::UnboundedSender<Report>;
 
@@ -62,11 +60,9 @@ impl Agent {
     }
 
     fn follow(&mut self, id: RunId, slice: Option<Slice>, launch: Option<Launch>) {
-        let alone = launch
-            .as_ref()
-            .and_then(|launch| launch.script.as_ref())
-            .is_some_and(|script| script.alone);
-        let (sender, command) = watch::channel(alone.then_some(Command::Start));
+        // With no other node to wait for, the order to start is not waited for either.
+        let is_alone = launch.as_ref().is_some_and(|launch| launch.terms.slices.len() == 1);
+        let (sender, command) = watch::channel(is_alone.then(|| Command::Start(Vec::new())));
         slice.iter().for_each(|slice| self.host.fence_in(id, slice));
         self.runs.insert(id, Run { slice, state: RunState::Preparing, command: sender });
         let states = self.state_sender.clone();
@@ -76,16 +72,16 @@ impl Agent {
             command,
             states,
             may_have_started: launch.is_none(),
-            is_reusable: launch.is_some(),
+            is_reusable: launch.is_some(), may_have_files: launch.is_none(),
         };
         tokio::spawn(relay.follow(launch));
     }
 
     /// Returns when the operator has been out of reach for a long time.
-    pub async fn obey(mut self, operator: &Operator, ready_port: Option<u16>) {
+    pub async fn obey(mut self, ready_port: Option<u16>) {
         let (mut last_contact, mut last_error) = (Instant::now(), String::new());
         while last_contact.elapsed() < STRANDED_AFTER {
-            let Err(error) = self.session(operator, ready_port, &mut last_contact).await;
+            let Err(error) = self.session(ready_port, &mut last_contact).await;
             let error = crate::operator::chain(error.as_ref());
             if error != std::mem::replace(&mut last_error, error.clone()) {
                 tracing::warn!(error, "no connection to the operator");
@@ -97,11 +93,10 @@ impl Agent {
 
     async fn session(
         &mut self,
-        operator: &Operator,
         ready_port: Option<u16>,
         last_contact: &mut Instant,
     ) -> Result<Infallible, Box<dyn Error>> {
-        let (reports, mut orders) = operator.attach().await?;
+        let (reports, mut orders) = self.host.operator.attach().await?;
         let Some(Order::Welcome { term, leader, node }) = orders.message().await? else {
             return Err("the operator sent no welcome".into());
         };
@@ -115,7 +110,7 @@ impl Agent {
                 .into());
             }
         }
-        let mut pods = self.host.pod_report.subscribe();
+        let mut pods = self.host.host_report.subscribe();
         reports.send(Report::Hello(self.hello()?))?;
         tracing::info!(%node, term, "connected to the operator");
         // The probe only connects, so a full backlog is all that accepting must prevent.
@@ -134,7 +129,7 @@ impl Agent {
                     self.carry_out(order?.ok_or("the operator hung up")?, &node, &reports);
                 }
                 Some(Ok(_)) = OptionFuture::from(ready.as_ref().map(TcpListener::accept)) => {}
-                Ok(()) = pods.changed() => reports.send(Report::Pods(pods.borrow_and_update().clone()))?,
+                Ok(()) = pods.changed() => reports.send(Report::Host(pods.borrow_and_update().clone()))?,
                 Some((id, state)) = self.states.recv() => {
                     if let Some(run) = self.runs.get_mut(&id) {
                         run.state = state.clone();
@@ -155,8 +150,8 @@ impl Agent {
             incarnation: self.host.spool.incarnation.clone(),
             facts: self.host.facts(),
             runs: self.runs.iter().map(known).collect(),
-            pods: self.host.pod_report.borrow().clone(),
-            outputs: self.host.spool.guest_outputs()?,
+            host: self.host.host_report.borrow().clone(),
+            outputs: self.host.spool.kept_outputs()?,
         })
     }
 
@@ -173,7 +168,8 @@ impl Agent {
                     let _ = reports.send(Report::Run(launch.run, RunState::Ended(outcome)));
                 }
             },
-            Order::Start(id) => self.command(id, Command::Start),
+            Order::Start(id, peers) => self.command(id, Command::Start(peers.to_vec())),
+            Order::Examine(checks, scratch) => _ = self.host.checks.send_replace((checks, scratch)),
             Order::Stop(id, stop) => self.command(id, Command::Stop(stop)),
             Order::Forget(id) => {
                 if self.runs.get(&id).is_some_and(|run| matches!(run.state, RunState::Ended(_))) {
@@ -181,19 +177,14 @@ impl Agent {
                 }
             }
             Order::DiscardOutput(job) => {
-                drop(tokio::spawn(tokio::fs::remove_dir_all(self.host.spool.guest_output(job))))
+                drop(tokio::spawn(tokio::fs::remove_dir_all(self.host.spool.kept_output(job))))
             }
-            Order::ReadOutput { ticket, job, stream, offset } => {
+            Order::Ask { ticket, question } => {
                 let (host, node, reports) = (self.host.clone(), node.clone(), reports.clone());
                 tokio::spawn(async move {
-                    let chunk = tokio::time::timeout(
-                        READ_TIMEOUT,
-                        read_output(&host, &job, &node, stream, offset),
-                    )
-                    .await;
-                    let chunk = chunk
-                        .unwrap_or_else(|_| Err(format!("{node} took too long to read the file")));
-                    reports.send(Report::Output { ticket, chunk }).is_ok()
+                    let reply = tokio::time::timeout(ANSWER_TIMEOUT, host.answer(*question, &node)).await;
+                    let reply = reply.unwrap_or_else(|_| Err(format!("a file system on {node} does not answer")));
+                    reports.send(Report::Answer { ticket, reply }).is_ok()
                 });
             }
         }
@@ -217,32 +208,5 @@ impl Agent {
         {
             run.command.send_replace(Some(command));
         }
-    }
-}
-
-async fn read_output(
-    host: &Host,
-    job: &JobContext,
-    node: &NodeName,
-    stream: Stream,
-    offset: u64,
-) -> Result<Option<OutputChunk>, String> {
-    let ask = async {
-        let request = host.read_request(job, node, stream, offset).await?;
-        let mut reply = Vec::new();
-        host.spawner
-            .ask(&request)
-            .await
-            .map_err(decline)?
-            .read_to_end(&mut reply)
-            .await
-            .map_err(decline)?;
-        serde_json::from_slice(&reply).map_err(decline)
-    };
-    match ask.await {
-        Ok(ReadReply::Bytes(bytes)) => Ok(Some(OutputChunk { bytes })),
-        // A job that cannot start here has written nothing.
-        Ok(ReadReply::Missing) | Err(Outcome { cause: Cause::LaunchFailed, .. }) => Ok(None),
-        Ok(ReadReply::Failed(message)) | Err(Outcome { message, .. }) => Err(message),
     }
 }

@@ -18,6 +18,7 @@ use rustix::thread::move_into_link_name_space;
 use crate::spool;
 
 pub const PROGRAM: &str = "kube-pbs";
+pub const IN_JOB: &str = "in-job";
 
 /// Where things go on a host.
 #[derive(Debug, Clone, clap::Args)]
@@ -85,9 +86,11 @@ pub fn place_commands(directory: &Path) -> io::Result<()> {
         .into_iter()
         .try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o755)))?;
     fs::rename(draft, directory.join(PROGRAM))?;
-    let mut missing =
-        COMMANDS.into_iter().map(|name| directory.join(name)).filter(|link| !link.exists());
-    missing.try_for_each(|link| at(&link, symlink(PROGRAM, &link)))
+    let in_job = directory.join(IN_JOB);
+    at(&in_job, fs::create_dir_all(&in_job).and_then(|()| fs::set_permissions(&in_job, Permissions::from_mode(0o755))))?;
+    let for_jobs = COMMANDS.into_iter().chain([PROGRAM, "ssh", "rsh"]).map(|name| (in_job.join(name), Path::new("..").join(PROGRAM)));
+    let links = COMMANDS.into_iter().map(|name| (directory.join(name), PROGRAM.into())).chain(for_jobs);
+    links.filter(|(link, _)| !link.exists()).try_for_each(|(link, target)| at(&link, symlink(target, &link)))
 }
 
 pub fn install(places: &Places) -> io::Result<()> {

@@ -7,10 +7,14 @@
 mod accounts;
 mod agent;
 mod environment;
+mod files;
+mod health;
 mod host;
+mod identity;
 mod install;
 mod neighbours;
 mod operator;
+mod plan;
 mod run;
 mod socket;
 mod spawner;
@@ -22,7 +26,7 @@ use std::{io, net::IpAddr, path::PathBuf, sync::Arc};
 pub use install::{Places, clean_host, place_commands};
 pub use spool::take_apart;
 
-use crate::{host::Host, install::Pod, operator::Operator};
+use crate::{host::Host, install::Pod};
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Settings {
@@ -71,6 +75,11 @@ struct SandboxNode {
 }
 
 impl Settings {
+    /// The commands with the stand-ins for `ssh` and `rsh`, which only jobs have on their PATH.
+    fn job_commands_dir(&self) -> PathBuf {
+        self.commands_dir().join(install::IN_JOB)
+    }
+
     fn commands_dir(&self) -> PathBuf {
         self.sandbox
             .as_ref()
@@ -105,14 +114,14 @@ pub async fn run(mut settings: Settings) -> Result<(), Error> {
     }
     let host = Arc::new(Host::open(settings.clone()).map_err(failed("set the node up"))?);
     let mut spawner = host.spawner.start(&settings).map_err(failed("start the spawner"))?;
-    let operator = Arc::new(Operator::new(&settings));
     let listener = socket::listen(&settings.socket).map_err(failed("open the local socket"))?;
     let agent = agent::Agent::adopt(host.clone()).map_err(failed("read the job records"))?;
     host.tend();
     tokio::select! {
+        never = host.watch_health() => match never {},
         never = host.tend_neighbours() => match never {},
-        never = socket::serve(listener, host.clone(), operator.clone()) => match never {},
-        () = agent.obey(&operator, settings.ready_port) => Err(Error::Stranded),
+        never = socket::serve(listener, host.clone()) => match never {},
+        () = agent.obey(settings.ready_port) => Err(Error::Stranded),
         _ = spawner.wait() => Err(Error::SpawnerEnded),
     }
 }

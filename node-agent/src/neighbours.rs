@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pbs_protocol::{FenceState, PodReport};
+use pbs_protocol::{FenceState, HostReport};
 use pbs_supervisor::{
     Pool,
     fence::{Fence, Method},
@@ -41,7 +41,7 @@ pub struct Neighbours {
     fenced: Option<IndexSet>,
     /// A limit that is yet to be set.
     memory: Option<Size>,
-    pub report: PodReport,
+    pub report: HostReport,
 }
 
 impl Neighbours {
@@ -54,7 +54,7 @@ impl Neighbours {
             runs: HashMap::new(),
             fenced: None,
             memory: None,
-            report: PodReport::default(),
+            report: HostReport::default(),
         }
     }
 

@@ -1,9 +1,9 @@
 //! The agent's side of one run: it relays between the operator and the run's supervisor.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{fs, io, sync::Arc, time::Duration};
 
-use pbs_protocol::Launch;
-use pbs_supervisor::{Command, close_abandoned, line};
+use pbs_protocol::{Launch, Stage, Transfer};
+use pbs_supervisor::{CONTROL, Command, close_abandoned, line, record};
 use pbs_syntax::{Cause, Outcome, RunId, RunState};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
@@ -12,8 +12,8 @@ use tokio::{
 };
 
 use crate::{
-    host::{Host, decline},
-    spawner::connect,
+    host::{Host, decline, refuse},
+    spawner::connect_to,
 };
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -28,19 +28,38 @@ pub struct Relay {
     pub may_have_started: bool,
     /// Whether the supervisor is this agent's own, and has got as far as taking commands.
     pub is_reusable: bool,
+    /// False if the run is known to leave nothing to deliver, which spares reading its record.
+    pub may_have_files: bool,
 }
 
 impl Relay {
     /// Follows the run to its end. Without a `launch`, an earlier agent has started it.
     pub async fn follow(mut self, launch: Option<Launch>) {
         let mut supervisor = None;
-        let outcome = self.outcome(launch, &mut supervisor).await;
+        let mut outcome = self.outcome(launch, &mut supervisor).await;
+        if self.may_have_files {
+            self.deliver(&mut outcome).await;
+        }
         self.host.neighbours().remove(self.id);
         let _ = self.states.send((self.id, RunState::Ended(outcome)));
         while self.command.changed().await.is_ok() {}
-        let _ = std::fs::remove_dir_all(self.host.spool.run_directory(self.id));
+        let _ = fs::remove_dir_all(self.host.spool.run_directory(self.id));
         if let Some(supervisor) = supervisor.filter(|_| self.is_reusable) {
             self.host.spawner.offer(supervisor).await;
+        }
+    }
+
+    /// The result is reported only after this, so a job that has ended has its output in place.
+    async fn deliver(&self, outcome: &mut Outcome) {
+        let Ok(Some((header, _))) = record::read(&self.host.spool.run_directory(self.id)) else { return };
+        let spool = self.host.spool.kept_output(self.id.job);
+        let has_spooled = || header.spools && fs::read_dir(&spool).is_ok_and(|mut files| files.next().is_some());
+        let has_run = outcome.cause != Cause::NotStarted;
+        if has_run && (header.stages_out || has_spooled())
+            && let Some(trouble) = self.host.operator.transfer(Transfer { run: self.id, stage: Stage::Out }).await
+        {
+            let kept = has_spooled().then(|| format!("; the output is kept in {} on {}", spool.display(), header.slice.node));
+            outcome.add_note(&format!("not all files were delivered: {trouble}{}", kept.unwrap_or_default()));
         }
     }
 
@@ -63,7 +82,7 @@ impl Relay {
             }
             self.is_reusable = false;
             let (directory, host) = (self.host.spool.run_directory(self.id), self.host.clone());
-            let error = match connect(&directory).await {
+            let error = match connect_to(&directory, CONTROL).await {
                 Ok(connection) => {
                     *supervisor = Some(connection);
                     continue;
@@ -96,12 +115,22 @@ impl Relay {
     }
 
     async fn spawn(&mut self, launch: Launch) -> Result<UnixStream, Outcome> {
+        let plan = async {
+            let task = self.host.task(&launch).await?;
+            let stages_in = launch.position == 0 && launch.job.options.stage_in.is_some();
+            let stage_in = stages_in.then(|| self.host.operator.transfer(Transfer { run: self.id, stage: Stage::In }));
+            match futures::future::OptionFuture::from(stage_in).await.flatten() {
+                Some(trouble) => Err(refuse(format!("cannot stage a file in: {trouble}"))),
+                None => Ok(task),
+            }
+        };
         let task = tokio::select! {
-            task = self.host.task(launch) => task?,
+            task = plan => task?,
             _ = self.command.wait_for(|command| matches!(command, Some(Command::Stop(_)))) => {
                 return Err(Outcome::new(Cause::NotStarted, ""));
             }
         };
+        self.may_have_files = task.header.spools || task.header.stages_out;
         self.host.spawner.supervise(Box::new(task)).await.map_err(decline)
     }
 

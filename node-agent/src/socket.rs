@@ -25,7 +25,7 @@ use tower::ServiceExt;
 use crate::{
     accounts::LookupError,
     host::Host,
-    operator::{Operator, chain},
+    operator::chain,
 };
 
 /// Replaces whatever is at `path`. The mode is in force before anyone can connect.
@@ -49,7 +49,7 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     UnixListener::from_std(listener)
 }
 
-pub async fn serve(listener: UnixListener, host: Arc<Host>, operator: Arc<Operator>) -> Infallible {
+pub async fn serve(listener: UnixListener, host: Arc<Host>) -> Infallible {
     loop {
         let accepted =
             listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream)));
@@ -58,11 +58,11 @@ pub async fn serve(listener: UnixListener, host: Arc<Host>, operator: Arc<Operat
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (host, operator) = (host.clone(), operator.clone());
+        let host = host.clone();
         let service = service_fn(move |request| {
-            let (host, operator) = (host.clone(), operator.clone());
+            let host = host.clone();
             async move {
-                let response = pass_on(request, uid, &host, &operator).await;
+                let response = pass_on(request, uid, &host).await;
                 Ok::<_, Infallible>(response.unwrap_or_else(Status::into_http))
             }
         });
@@ -77,7 +77,6 @@ async fn pass_on(
     request: Request<Incoming>,
     uid: u32,
     host: &Host,
-    operator: &Operator,
 ) -> Result<Response<Body>, Status> {
     // The node's token also opens the stream of orders, which is not for users.
     if !request.uri().path().starts_with(COMMANDS_PATH) {
@@ -93,7 +92,7 @@ async fn pass_on(
 
     // None of the caller's own headers go on.
     let mut headers =
-        operator.credentials().map_err(|error| Status::unavailable(error.to_string()))?;
+        host.operator.credentials().map_err(|error| Status::unavailable(error.to_string()))?;
     headers.insert(
         CALLER_HEADER,
         caller.map_err(|error| Status::permission_denied(error.to_string()))?,
@@ -103,7 +102,7 @@ async fn pass_on(
     let mut request = request.map(Body::new);
     *request.headers_mut() = headers;
 
-    let channel = operator
+    let channel = host.operator
         .channel()
         .ok_or_else(|| Status::unavailable("the node agent has not reached the operator"))?;
     channel.oneshot(request).await.map_err(|error| Status::unavailable(chain(&error)))

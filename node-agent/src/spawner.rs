@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pbs_supervisor::{Command, Request, Task, line, socket_in};
+use pbs_supervisor::{CONTROL, Command, Request, Task, line, socket_in, socket_named};
 use tokio::{io::AsyncWriteExt, net::UnixStream, process::Child, sync::Mutex};
 
 use crate::{Settings, install::PROGRAM};
@@ -21,9 +21,9 @@ pub struct Spawner {
     idle: Mutex<BTreeMap<Instant, UnixStream>>,
 }
 
-/// Connects to the control socket in `directory`.
-pub async fn connect(directory: &Path) -> io::Result<UnixStream> {
-    let (_handle, socket) = socket_in(directory)?;
+/// Connects to a socket in `directory`.
+pub async fn connect_to(directory: &Path, name: &str) -> io::Result<UnixStream> {
+    let (_handle, socket) = socket_named(directory, name)?;
     UnixStream::connect(socket).await
 }
 
@@ -47,7 +47,7 @@ impl Spawner {
     }
 
     pub async fn ask(&self, request: &Request) -> io::Result<UnixStream> {
-        let mut connection = connect(&self.directory).await?;
+        let mut connection = connect_to(&self.directory, CONTROL).await?;
         connection.write_all(&line(request)).await?;
         Ok(connection)
     }

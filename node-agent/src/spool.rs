@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 const RUNS: &str = "runs";
 const GUEST_HOMES: &str = "guests";
-const GUEST_OUTPUT: &str = "output";
+const KEPT_OUTPUT: &str = "output";
 
 pub struct Spool {
     root: PathBuf,
@@ -28,7 +28,7 @@ pub struct Spool {
 impl Spool {
     pub fn open(root: &Path) -> io::Result<Self> {
         for directory in
-            [root.to_owned(), root.join(RUNS), root.join(GUEST_HOMES), root.join(GUEST_OUTPUT)]
+            [root.to_owned(), root.join(RUNS), root.join(GUEST_HOMES), root.join(KEPT_OUTPUT)]
         {
             at(&directory, fs::create_dir_all(&directory))?;
             // Users reach their own files in here, and list nothing.
@@ -63,13 +63,13 @@ impl Spool {
         self.root.join(GUEST_HOMES).join(&guest.key)
     }
 
-    /// Where a guest job's output stays until the job is deleted.
-    pub fn guest_output(&self, job: Uuid) -> PathBuf {
-        self.root.join(GUEST_OUTPUT).join(job.to_string())
+    /// Where output stays that has no other place: a guest's, and what has not been delivered.
+    pub fn kept_output(&self, job: Uuid) -> PathBuf {
+        self.root.join(KEPT_OUTPUT).join(job.to_string())
     }
 
-    pub fn guest_outputs(&self) -> io::Result<Vec<Uuid>> {
-        self.list(GUEST_OUTPUT)
+    pub fn kept_outputs(&self) -> io::Result<Vec<Uuid>> {
+        self.list(KEPT_OUTPUT)
     }
 
     fn list<T: FromStr>(&self, directory: &str) -> io::Result<Vec<T>> {

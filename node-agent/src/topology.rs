@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, fs, io, path::Path, str::FromStr};
 
+use pbs_crds::Gpu;
 use pbs_supervisor::at;
 use pbs_syntax::{Domain, IndexSet, Size, Slice};
 
@@ -38,6 +39,7 @@ pub struct Topology {
     slots: Vec<Slot>,
     /// The kernel's number of each NUMA node, and its memory.
     numa: Vec<(u32, Size)>,
+    pub gpus: Vec<Gpu>,
     pub message: Option<String>,
 }
 
@@ -51,6 +53,20 @@ fn memory_total(meminfo: &Path) -> io::Result<u64> {
         .split_once("MemTotal:")
         .and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<u64>().ok());
     at(meminfo, kilobytes.map(|kilobytes| kilobytes << 10).ok_or(io::ErrorKind::InvalidData))
+}
+
+/// In the order of their PCI addresses, which is also how `nvidia-smi` numbers them.
+fn nvidia_gpus(root: &Path, numa_ids: &[u32]) -> Vec<Gpu> {
+    let listed = root.join("proc/driver/nvidia/gpus");
+    let addresses: BTreeSet<_> = fs::read_dir(&listed).into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
+    let gpu = |address: &std::ffi::OsString| {
+        let information = fs::read_to_string(listed.join(address).join("information")).ok()?;
+        let minor = information.lines().find_map(|line| line.strip_prefix("Device Minor:"))?.trim();
+        let numa_id = fs::read_to_string(root.join("sys/bus/pci/devices").join(address).join("numa_node")).unwrap_or_default();
+        let numa_node = numa_ids.iter().position(|id| id.to_string() == numa_id.trim()).map(|position| position as u32);
+        Some(Gpu { device: format!("/dev/nvidia{minor}"), numa_node })
+    };
+    addresses.iter().filter_map(gpu).collect()
 }
 
 impl Topology {
@@ -86,7 +102,8 @@ impl Topology {
         slots.sort_by_key(|slot| slot.domain);
 
         let numa = numa_nodes.iter().map(|(id, _, bytes)| (*id, Size(*bytes).roughly())).collect();
-        Ok(Self { slots, numa, message: None })
+        let ids: Vec<_> = numa_nodes.iter().map(|(id, ..)| *id).collect();
+        Ok(Self { slots, numa, gpus: nvidia_gpus(root, &ids), message: None })
     }
 
     /// The part that falls to one of a sandbox's nodes. Slots beyond the real cores wrap around.
@@ -97,6 +114,7 @@ impl Topology {
         self.numa
             .iter_mut()
             .for_each(|(_, memory)| *memory = Size(memory.0 / nodes as u64).roughly());
+        self.gpus.retain(|_| position == 0);
         self.message = (nodes * cores > real).then(|| {
             format!(
                 "{} declared cores are mapped onto {real} real ones so jobs may share a core",
@@ -117,8 +135,7 @@ impl Topology {
         domains
             .map(|(domain, (_, memory))| Domain {
                 cores: cores_in(domain).collect(),
-                memory: *memory,
-            })
+                memory: *memory, gpus: IndexSet::default() })
             .collect()
     }
 
@@ -192,6 +209,8 @@ mod tests {
                 format!("{},{}", cpu % 4, cpu % 4 + 4),
             );
         }
+        write("../../../proc/driver/nvidia/gpus/0000:b1:00.0/information".into(), "Model: X\nDevice Minor: \t 3".into());
+        write("../../bus/pci/devices/0000:b1:00.0/numa_node".into(), "1".into());
         Topology::discover(root.path(), &"0-7".parse().unwrap()).unwrap()
     }
 
@@ -200,7 +219,7 @@ mod tests {
         let slice = Slice {
             node: "n".into(),
             cores: cores.parse().unwrap(),
-            threads: false,
+            gpus: IndexSet::default(), threads: false,
             fenced: false,
             memory,
             bounded,
@@ -212,9 +231,10 @@ mod tests {
     #[test]
     fn a_slot_is_a_whole_core_and_memory_stays_near() {
         let topology = two_sockets();
+        assert_eq!(topology.gpus, [Gpu { device: "/dev/nvidia3".into(), numa_node: Some(1) }]);
         assert_eq!(
             topology.domains()[1],
-            Domain { cores: "2-3".parse().unwrap(), memory: Size(16 << 30) }
+            Domain { cores: "2-3".parse().unwrap(), memory: Size(16 << 30), gpus: IndexSet::default() }
         );
         assert_eq!(locate(&topology, "2", true).unwrap(), "1,5 on 1");
         assert_eq!(locate(&topology, "2", false).unwrap(), "1,5 on 0-1");

@@ -34,6 +34,7 @@ const RETRY: Duration = Duration::from_millis(500);
 const EVENT_INTERVAL: Duration = Duration::from_millis(50);
 /// Events beyond these are dropped; what they say is in a status too.
 const EVENTS_WAITING: usize = 256;
+const MAILS_AT_ONCE: usize = 2;
 const DELETES_AT_ONCE: usize = 4;
 
 /// Gives a call to the API server a deadline, which the client does not do by itself.
@@ -78,6 +79,7 @@ pub struct Writer {
     state: Handle,
     events: mpsc::Sender<(Box<ObjectReference>, Event)>,
     deletes: Arc<Semaphore>,
+    mails: Arc<Semaphore>,
 }
 
 impl Writer {
@@ -98,7 +100,7 @@ impl Writer {
             settings: Arc::new(settings.clone()),
             state,
             events,
-            deletes: Arc::new(Semaphore::new(DELETES_AT_ONCE)),
+            deletes: Arc::new(Semaphore::new(DELETES_AT_ONCE)), mails: Arc::new(Semaphore::new(MAILS_AT_ONCE)),
         }
     }
 
@@ -168,6 +170,12 @@ impl Writer {
                             state.give_up_block(&node, &name);
                         })
                         .await;
+                }
+            }
+            Effect::Mail(about, mail) => {
+                let _turn = self.mails.acquire().await;
+                if let Err(error) = crate::mail::send(mail).await {
+                    self.start(Effect::Warn { about, reason: "MailFailed".to_owned(), note: error.to_string() });
                 }
             }
             Effect::DeleteBallast(name) => {

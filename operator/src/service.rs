@@ -1,15 +1,6 @@
 //! The gRPC services. They find out who calls, and leave every decision to the state.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
-};
+use std::{convert::Infallible, net::IpAddr, sync::Arc, time::{Duration, Instant}};
 
 use futures::{
     StreamExt,
@@ -18,7 +9,7 @@ use futures::{
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use pbs_crds::PbsJob;
 use pbs_protocol::{
-    Answer, Cancel, Everything, GRPC_PORT, JobQuery, JobView, NodeView, Order, OutputChunk,
+    Answer, Cancel, Everything, FileOperation, Question, TerminalCall, Transfer, GRPC_PORT, JobQuery, JobView, NodeView, Order, OutputChunk,
     OutputQuery, QueueView, Refusals, Report, Submit, TUNNEL_PORT,
     agents_server::{Agents, AgentsServer},
     commands_server::{Commands, CommandsServer},
@@ -26,7 +17,7 @@ use pbs_protocol::{
 use pbs_syntax::{ErrorCode, JobId, NodeName};
 use tokio::{
     net::TcpListener,
-    sync::{Mutex, Semaphore, mpsc, oneshot},
+    sync::{Semaphore, mpsc},
 };
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{
@@ -39,18 +30,18 @@ use crate::{
     auth::Authenticator,
     effects::{call, has_code, is_final_word},
     owner::Handle,
-    state::{Caller, Connection, State},
+    questions::Questions,
+    state::{Caller, Connection, Place, State},
     tls::{Authority, BoxError, RENEW_AFTER},
     tunnel,
 };
 
 const PING_INTERVAL: Duration = Duration::from_secs(10);
-const READ_TIMEOUT: Duration = Duration::from_secs(25);
+const AGENT_PATIENCE: Duration = Duration::from_secs(60);
 const CREATES_AT_ONCE: usize = 16;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = BoxStream<'static, Result<T, Status>>;
-type ReadResult = Result<Option<OutputChunk>, String>;
 
 #[derive(Clone)]
 pub struct Service(Arc<Shared>);
@@ -62,9 +53,7 @@ struct Shared {
     authenticator: Authenticator,
     jobs: Api<PbsJob>,
     creates: Semaphore,
-    /// Reads of output that a node has yet to answer.
-    reads: Mutex<HashMap<(NodeName, u64), oneshot::Sender<ReadResult>>>,
-    tickets: AtomicU64,
+    questions: Questions,
 }
 
 impl Service {
@@ -76,8 +65,7 @@ impl Service {
             authenticator: Authenticator::new(client.clone(), namespace),
             jobs: Api::namespaced(client, namespace),
             creates: Semaphore::new(CREATES_AT_ONCE),
-            reads: Mutex::default(),
-            tickets: AtomicU64::default(),
+            questions: Questions::default(),
         }))
     }
 
@@ -156,27 +144,6 @@ impl Service {
         }
     }
 
-    async fn read_from(
-        &self,
-        node: &NodeName,
-        connection: Option<Connection>,
-        order: impl FnOnce(u64) -> Order,
-    ) -> ReadResult {
-        let down = || format!("{node}, where the job ran, is down");
-        let ticket = self.0.tickets.fetch_add(1, Ordering::Relaxed);
-        let (reply, answer) = oneshot::channel();
-        let mut reads = self.0.reads.lock().await;
-        reads.retain(|_, waiting| !waiting.is_closed());
-        reads.insert((node.clone(), ticket), reply);
-        drop(reads);
-        connection.and_then(|connection| connection.send(order(ticket)).ok()).ok_or_else(down)?;
-        tokio::time::timeout(READ_TIMEOUT, answer)
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .ok_or_else(down)?
-    }
-
     async fn listen_to(
         self,
         node: NodeName,
@@ -193,18 +160,10 @@ impl Service {
                 Report::Run(id, run) => {
                     state.tell(move |state| state.node_reported(&node, &connection, id, run)).await
                 }
-                Report::Pods(report) => {
-                    state.tell(move |state| state.pods_reported(&node, &connection, report)).await
+                Report::Host(report) => {
+                    state.tell(move |state| state.host_reported(&node, &connection, report)).await
                 }
-                Report::Output { ticket, chunk } => {
-                    _ = self
-                        .0
-                        .reads
-                        .lock()
-                        .await
-                        .remove(&(node, ticket))
-                        .map(|reply| reply.send(chunk))
-                }
+                Report::Answer { ticket, reply } => self.0.questions.answered(node, ticket, reply).await,
             }
         }
         state.tell(move |state| state.node_disconnected(&node, &connection)).await;
@@ -260,35 +219,62 @@ impl Commands for Service {
     }
 
     async fn output(&self, request: Request<OutputQuery>) -> Reply<Answer<OutputChunk>> {
-        let OutputQuery { stream, offset, .. } = *request.get_ref();
-        let (job, hosts) = match self
-            .ask(request, |state, caller, query| state.locate_output(caller, query.job))
-            .await?
-        {
+        let offset = request.get_ref().offset;
+        let (job, places) = match self.ask(request, |state, caller, query| state.locate_output(caller, query.job, query.stream)).await? {
             Ok(found) => found,
             Err(refusal) => return Ok(Response::new(Err(refusal))),
         };
         let mut answer = Ok(OutputChunk::default());
-        for (node, connection) in hosts {
-            let order =
-                |ticket| Order::ReadOutput { ticket, job: Box::new(job.clone()), stream, offset };
-            match self.read_from(&node, connection, order).await {
+        for place in places {
+            match self.0.questions.about_file(&job, &place, FileOperation::Read { offset }).await {
                 Ok(Some(chunk)) => return Ok(Response::new(Ok(chunk))),
                 Ok(None) => {}
-                Err(cause) => {
-                    answer =
-                        Err(ErrorCode::Unavailable
-                            .because(format!("cannot read the output: {cause}")))
-                }
+                Err(cause) => answer = Err(ErrorCode::Unavailable.because(format!("cannot read the output: {cause}"))),
             }
         }
         Ok(Response::new(answer))
+    }
+
+    async fn terminal(&self, request: Request<TerminalCall>) -> Reply<Answer<OutputChunk>> {
+        let (found, request) = self.ask(request, |state, caller, call| (state.locate_terminal(caller, call.job), call.request)).await?;
+        let exchange = async {
+            let (run, reach) = found?;
+            let reply = self.0.questions.ask(&reach, Question::Terminal { run, request }).await;
+            reply.map(Option::unwrap_or_default).map_err(|cause| ErrorCode::Unavailable.because(cause))
+        };
+        Ok(Response::new(exchange.await))
     }
 }
 
 #[tonic::async_trait]
 impl Agents for Service {
     type AttachStream = Items<Order>;
+
+    async fn transfer(&self, request: Request<Transfer>) -> Reply<Refusals> {
+        let (node, Transfer { run, stage }) = (self.0.authenticator.node(request.metadata()).await?, *request.get_ref());
+        let since = Instant::now();
+        let (job, copies) = loop {
+            let node = node.clone();
+            let plan = self.0.state.ask(move |state| state.copies_for(&node, run, stage)).await?;
+            let is_up = |((_, connection), _): &Place| connection.is_some();
+            match plan {
+                // An agent that is being replaced is back soon.
+                Ok((_, copies)) if since.elapsed() < AGENT_PATIENCE && !copies.iter().all(|(from, to)| is_up(from) && is_up(to)) => {}
+                Ok(plan) => break plan,
+                Err(refusal) => return Ok(Response::new(vec![refusal])),
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        };
+        let mut failures = Vec::new();
+        for (from, to) in &copies {
+            failures.extend(self.0.questions.copy(&job, from, to).await.err().map(|cause| ErrorCode::Unavailable.because(cause)));
+        }
+        // A node that went away halfway deserves another try, which the caller makes.
+        match copies.iter().any(|(_, ((_, connection), _))| connection.as_ref().is_some_and(Connection::is_closed)) {
+            true if !failures.is_empty() => Err(Status::unavailable("a node went away")),
+            _ => Ok(Response::new(failures)),
+        }
+    }
 
     async fn attach(&self, request: Request<Streaming<Report>>) -> Reply<Self::AttachStream> {
         let (metadata, _, reports) = request.into_parts();

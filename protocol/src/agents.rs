@@ -2,11 +2,11 @@
 //!
 //! It opens with [`Order::Welcome`], which the agent answers with [`Report::Hello`].
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::{IpAddr, SocketAddr}, sync::Arc};
 
-use pbs_crds::NodeFacts;
+use pbs_crds::{HealthChecks, NodeFacts};
 use pbs_syntax::{
-    IndexSet, JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop, Stream,
+    IndexSet, JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop, Stream, TerminalRequest,
 };
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -27,30 +27,64 @@ pub enum Order {
     /// Take a share of the node for a run. Sent once, after the run is in the job's status.
     Prepare(Box<Launch>),
     /// Start the script; every node of the run has prepared. May be repeated.
-    Start(RunId),
+    /// It goes to each of them, with the addresses at which they all take tasks.
+    Start(RunId, Arc<Vec<(NodeName, SocketAddr)>>),
     /// End the run. May be repeated.
     Stop(RunId, Stop),
     /// The run's result is in the API server, so the node may drop it.
     Forget(RunId),
     /// The job is gone, and so may be the output that the node kept for it.
     DiscardOutput(Uuid),
-    ReadOutput {
-        ticket: u64,
-        job: Box<JobContext>,
-        stream: Stream,
-        offset: u64,
-    },
+    /// What to check, and the scratch directory if it is not the default.
+    Examine(HealthChecks, Option<String>),
+    Ask { ticket: u64, question: Box<Question> },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Question {
+    /// Done as the job's user.
+    File { job: JobContext, file: JobFile, operation: FileOperation },
+    Terminal { run: RunId, request: TerminalRequest },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum JobFile {
+    Output(Stream),
+    /// Output that waits to be delivered.
+    Spool(Stream),
+    /// A path as the job names it, from the user's home.
+    Staged(String),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum FileOperation {
+    Read { offset: u64 },
+    Write { chunk: OutputChunk, is_first: bool },
+    /// Makes what was written durable, and puts it in its place.
+    Finish,
+    Remove,
+}
+
+/// A node's request to have a run's files copied. The answer says what could not be.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Transfer {
+    pub run: RunId,
+    pub stage: Stage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Stage {
+    In,
+    Out,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Report {
     Hello(Hello),
     Run(RunId, RunState),
-    Pods(PodReport),
+    Host(HostReport),
     /// `None` if the node has no such file.
-    Output {
-        ticket: u64,
-        chunk: Result<Option<OutputChunk>, String>,
+    Answer { ticket: u64, reply: Result<Option<OutputChunk>, String>,
     },
 }
 
@@ -62,12 +96,14 @@ pub struct Hello {
     pub runs: Vec<KnownRun>,
     /// Jobs whose output the node keeps.
     pub outputs: Vec<Uuid>,
-    pub pods: PodReport,
+    pub host: HostReport,
 }
 
-/// How the node keeps pods and jobs apart.
+/// How the node is, and how it keeps pods and jobs apart.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct PodReport {
+pub struct HostReport {
+    /// What a health check has found wrong.
+    pub trouble: Option<String>,
     pub fence: Option<FenceState>,
     /// Under the static CPU manager, the CPUs that each pod has to itself, by its UID.
     pub grants: Option<BTreeMap<String, IndexSet>>,
@@ -115,6 +151,10 @@ pub struct JobContext {
     pub run_as: RunAs,
     /// With directives and defaults applied.
     pub options: Arc<JobOptions>,
+    pub submit_host: Option<NodeName>,
+    pub umask: u32,
+    /// Whether an earlier attempt has written output, which is kept.
+    pub is_rerun: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -122,23 +162,35 @@ pub struct Launch {
     pub run: RunId,
     pub job: JobContext,
     pub slice: Slice,
+    /// The node's place among the run's. The script runs on the first.
+    pub position: usize,
     /// Unless empty, the user must be in one of these groups.
     pub acl_groups: Vec<String>,
-    /// Only for the run's first node; the others just hold their share.
-    pub script: Option<ScriptLaunch>,
+    /// What the job's tasks prove themselves with.
+    pub secret: String,
+    pub terms: Arc<RunTerms>,
+    pub setup: NodeSetup,
 }
 
+/// What is the same on all the nodes of a run.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ScriptLaunch {
-    /// Each of the run's nodes with its number of lines in the node file.
-    pub ranks: Vec<(NodeName, u32)>,
+pub struct RunTerms {
+    pub slices: Vec<Slice>,
     pub limits: Limits,
     pub kill_delay: u32,
-    pub umask: u32,
-    pub is_rerun: bool,
     /// Cores and `OMP_NUM_THREADS` of the request's first chunk.
     pub cores_per_node: u32,
     pub threads: Option<u32>,
-    /// Whether to start without waiting for [`Order::Start`], as there is no other node.
-    pub alone: bool,
+}
+
+/// What the server and the node's template say about running a job there.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NodeSetup {
+    /// Where the run's other nodes reach this one.
+    pub address: IpAddr,
+    pub gpu_devices: Vec<String>,
+    pub scratch_dir: Option<String>,
+    pub script_dir: Option<String>,
+    pub script_timeout: Option<u32>,
+    pub shared_paths: Vec<String>,
 }

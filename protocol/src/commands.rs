@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use pbs_crds::{JobCounts, PbsJobStatus, PbsNodeSpec, PbsNodeStatus, PbsQueueSpec, Submission};
-use pbs_syntax::{IndexSet, JobId, JobOptions, NodeName, Refusal, Stream};
+use pbs_syntax::{IndexSet, JobId, JobOptions, NodeName, Refusal, Stream, TerminalRequest};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -88,6 +88,12 @@ pub struct OutputQuery {
     pub job: JobId,
     pub stream: Stream,
     pub offset: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TerminalCall {
+    pub job: JobId,
+    pub request: TerminalRequest,
 }
 
 #[serde_with::serde_as]

@@ -43,7 +43,9 @@ impl ControlPlane {
     ) -> Result<Self> {
         CHART
             .extract(fs::create_dir(layout.private("chart")).map(|()| layout.private("chart"))?)?;
-        let values = json!({"server": {"submitHosts": [nodes[0]], "managers": [owner], "systemUsers": [owner]}});
+        // Plain nodes have all their files in common, and those with kubelets only this directory.
+        let shared = if address.ip().is_loopback() { "/".into() } else { std::env::current_dir()? };
+        let values = json!({"server": {"submitHosts": [nodes[0]], "managers": [owner], "systemUsers": [owner], "sharedPaths": [shared]}});
         fs::write(layout.private("values.json"), values.to_string())?;
 
         let kubelets = nodes.iter().map(|node| (format!("system:node:{node}"), "system:nodes"));

@@ -174,6 +174,8 @@ impl Kubelets {
             ("HOSTS", hosts.join("\n")),
             ("IMAGE", image::DEFAULT_TAG.to_owned()),
             ("TOOLS", self.tools.0.display().to_string()),
+            ("SANDBOX", layout.0.display().to_string()),
+            ("SHARED", std::env::current_dir()?.display().to_string()),
             ("SOCKETS", layout.node(node).display().to_string()),
         ];
         let line =

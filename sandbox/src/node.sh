@@ -42,6 +42,13 @@ else
     mount -t tmpfs log /var/log
     mkdir /run/kube-pbs
     mount --bind "$SOCKETS" /run/kube-pbs
+    # Only the sandbox and the directory that it was started in are the same on every node.
+    mkdir -m 1777 "$here/tmp"
+    for shared in "$SANDBOX" "$SHARED"; do
+        case $shared in /tmp/*) mkdir -p "$here$shared"; mount --bind "$shared" "$here$shared" ;; esac
+    done
+    mount --rbind "$here/tmp" /tmp
+    mount -t tmpfs shm /dev/shm
     mount --bind "$here/var" /var/lib
     mount --bind "$here/links" /usr/local/bin
     # The kubelet would change these for the whole machine, unless they read as it wants them.

@@ -111,8 +111,9 @@ fn obstacle(idle: &Nodes, request: &Request) -> String {
         };
         let fitting =
             matching.iter().filter(|node| node.room_for(chunk, Demand::default()) > 0).count();
-        if chunk.gpus > 0 {
-            Some("it needs GPUs, and no node offers any".to_owned())
+        let gpus = matching.iter().map(|node| node.gpus()).max().unwrap_or(0);
+        if u64::from(chunk.gpus) > gpus {
+            Some(format!("it needs {} GPUs on one node, and the most that any offers is {gpus}", chunk.gpus))
         } else if u64::from(chunk.cores) > cores {
             let is_shared = matching.iter().any(|node| node.ceiling.is_some());
             let fix = if is_shared {

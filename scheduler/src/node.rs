@@ -20,6 +20,7 @@ pub struct Node {
     domains: Vec<Domain>,
     /// Holders of each core. After a restart an ended run and its successor may both be on record.
     holders: BTreeMap<u32, u32>,
+    gpu_holders: BTreeMap<u32, u32>,
     charged: Vec<u64>,
     free: IndexSet,
 }
@@ -52,6 +53,7 @@ pub struct Share {
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Demand {
     cores: u64,
+    gpus: u64,
     memory: u64,
     ranks: u32,
     unbounded: bool,
@@ -103,6 +105,14 @@ impl Node {
             .min(most.unwrap_or(u64::MAX).saturating_sub(self.holders.len() as u64))
     }
 
+    pub fn gpus(&self) -> u64 {
+        self.domains.iter().map(|domain| domain.gpus.len()).sum()
+    }
+
+    fn free_gpus_in(&self, domain: usize) -> impl Iterator<Item = u32> {
+        self.domains[domain].gpus.iter().filter(|gpu| !self.gpu_holders.contains_key(gpu))
+    }
+
     pub fn memory(&self) -> Size {
         Size(self.domains.iter().map(|domain| domain.memory.0).sum())
     }
@@ -122,6 +132,7 @@ impl Node {
 
     pub(crate) fn book(&mut self, slice: &Slice) {
         slice.cores.iter().for_each(|core| *self.holders.entry(core).or_default() += 1);
+        slice.gpus.iter().for_each(|gpu| *self.gpu_holders.entry(gpu).or_default() += 1);
         self.free.remove_all(&slice.cores);
         self.charged.resize(self.charged.len().max(slice.memory.len()), 0);
         self.charged.iter_mut().zip(&slice.memory).for_each(|(charged, size)| *charged += size.0);
@@ -139,6 +150,8 @@ impl Node {
                 }
             }
         }
+        slice.gpus.iter().for_each(|gpu| _ = self.gpu_holders.entry(gpu).and_modify(|holders| *holders -= 1));
+        self.gpu_holders.retain(|_, holders| *holders > 0);
         for (charged, size) in self.charged.iter_mut().zip(&slice.memory) {
             *charged = charged.saturating_sub(size.0);
         }
@@ -146,7 +159,7 @@ impl Node {
 
     /// This node with no job running on it.
     pub(crate) fn emptied(&self) -> Self {
-        let mut node = Self { holders: BTreeMap::new(), charged: Vec::new(), ..self.clone() };
+        let mut node = Self { holders: BTreeMap::new(), gpu_holders: BTreeMap::new(), charged: Vec::new(), ..self.clone() };
         node.offer(self.domains.clone());
         node
     }
@@ -163,11 +176,9 @@ impl Node {
 
     /// How many copies of `chunk` fit beside `demand`.
     pub(crate) fn room_for(&self, chunk: &Chunk, demand: Demand) -> u64 {
-        // No node offers GPUs.
-        if chunk.gpus > 0 {
-            return 0;
-        }
-        let by_cores = self.free_cores().saturating_sub(demand.cores) / u64::from(chunk.cores);
+        let free_gpus = || (0..self.domains.len()).flat_map(|domain| self.free_gpus_in(domain)).count() as u64;
+        let by_gpus = if chunk.gpus == 0 { u64::MAX } else { free_gpus().saturating_sub(demand.gpus) / u64::from(chunk.gpus) };
+        let by_cores = by_gpus.min(self.free_cores().saturating_sub(demand.cores) / u64::from(chunk.cores));
         if by_cores == 0 {
             return 0;
         }
@@ -181,13 +192,14 @@ impl Node {
 
     pub(crate) fn add(&self, demand: &mut Demand, chunk: &Chunk, copies: u32) {
         demand.cores += u64::from(chunk.cores) * u64::from(copies);
+        demand.gpus += u64::from(chunk.gpus) * u64::from(copies);
         demand.memory += self.charge(chunk) * u64::from(copies);
         demand.ranks += chunk.ranks * copies;
         demand.unbounded |= chunk.memory.is_none();
     }
 
     /// Picks cores and memory for a demand that fits: from the fullest NUMA domain that holds all
-    /// of it, or else from as few domains as possible.
+    /// of it, or else from as few domains as possible. A domain with the GPUs comes first.
     pub(crate) fn carve(&self, name: &NodeName, mut demand: Demand, exclusive: bool) -> Slice {
         if exclusive {
             demand.cores = self.free_cores();
@@ -201,7 +213,8 @@ impl Node {
         order.sort_by_key(|&domain| {
             let cores = free[domain].len();
             let holds_all = cores >= demand.cores && self.free_memory_in(domain) >= demand.memory;
-            if holds_all { cores } else { u64::MAX - cores }
+            let lacks_gpus = demand.gpus.saturating_sub(self.free_gpus_in(domain).count() as u64);
+            (lacks_gpus, if holds_all { cores } else { u64::MAX - cores })
         });
         let cores: IndexSet = order
             .iter()
@@ -224,6 +237,7 @@ impl Node {
         Slice {
             node: name.clone(),
             cores,
+            gpus: order.iter().flat_map(|&domain| self.free_gpus_in(domain)).take(demand.gpus as usize).collect(),
             threads: self.threads,
             fenced: self.share.is_some(),
             memory,

@@ -1,4 +1,4 @@
-//! The cgroup v1 back end: one directory in each of four hierarchies.
+//! The cgroup v1 back end: one directory in each of five hierarchies.
 
 use std::{
     fs, io,
@@ -25,6 +25,8 @@ pub struct CgroupV1 {
     memory: PathBuf,
     cpuacct: PathBuf,
     freezer: PathBuf,
+    /// Made only for a run that is denied a device.
+    devices: PathBuf,
 }
 
 impl CgroupV1 {
@@ -53,21 +55,21 @@ impl CgroupV1 {
             cpuset: find("cpuset")?,
             memory: find("memory")?,
             cpuacct: find("cpuacct")?,
-            freezer: find("freezer")?,
+            freezer: find("freezer")?, devices: find("devices")?,
         })
     }
 
     pub(crate) fn child(&self, name: &str) -> Self {
         let [cpuset, memory, cpuacct, freezer] =
             self.directories().map(|directory| directory.join(name));
-        Self { cpuset, memory, cpuacct, freezer }
+        Self { cpuset, memory, cpuacct, freezer, devices: self.devices.join(name) }
     }
 
     /// A run's cgroup in this pool. Making and removing cgroups is most of what a short job costs,
     /// so those that carry nothing over are kept, for whichever run next has the same first slot.
     pub(crate) fn cell(&self, run: RunId, first_slot: u32) -> Self {
         Self {
-            memory: self.memory.join(run.to_string()),
+            memory: self.memory.join(run.to_string()), devices: self.devices.join(run.to_string()),
             ..self.child(&format!("slot-{first_slot}"))
         }
     }
@@ -81,7 +83,7 @@ impl CgroupV1 {
     }
 
     pub(crate) fn remove_pool(&self) -> io::Result<()> {
-        self.directories().into_iter().try_for_each(|directory| remove_tree(directory))
+        self.directories().into_iter().chain([&self.devices]).try_for_each(|directory| remove_tree(directory))
     }
 }
 
@@ -90,6 +92,7 @@ impl Cgroup for CgroupV1 {
         self.directories()
             .into_iter()
             .try_for_each(|directory| at(directory, fs::create_dir_all(directory)))?;
+        write(&self.cpuacct, "cpuacct.usage", 0)?;
         // The root cpuset balances these CPUs already. With the flag set here as well, the kernel
         // would rebuild its scheduling domains for every job.
         write(&self.cpuset, "cpuset.sched_load_balance", 0)?;
@@ -108,10 +111,15 @@ impl Cgroup for CgroupV1 {
         if has_swap { write(&self.memory, WITH_SWAP, bytes) } else { Ok(()) }
     }
 
+    fn deny(&self, devices: &[(u32, u32)]) -> io::Result<()> {
+        at(&self.devices, fs::create_dir_all(&self.devices))?;
+        devices.iter().try_for_each(|(major, minor)| write(&self.devices, "devices.deny", format!("c {major}:{minor} rwm")))
+    }
+
     fn enter(&self) -> io::Result<()> {
-        write(&self.cpuacct, "cpuacct.usage", 0)?;
         // Unlike `cgroup.procs`, this takes no system-wide lock.
-        self.directories().into_iter().try_for_each(|directory| write(directory, "tasks", 0))
+        let devices = Some(&self.devices).filter(|devices| devices.exists());
+        self.directories().into_iter().chain(devices).try_for_each(|directory| write(directory, "tasks", 0))
     }
 
     fn members(&self) -> Vec<Pid> {
@@ -137,6 +145,6 @@ impl Cgroup for CgroupV1 {
     }
 
     fn remove(&self) -> io::Result<()> {
-        remove_tree(&self.memory)
+        remove_tree(&self.memory).and(remove_tree(&self.devices))
     }
 }

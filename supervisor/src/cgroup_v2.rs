@@ -38,6 +38,25 @@ impl Cgroup for CgroupV2 {
         }
     }
 
+    fn deny(&self, devices: &[(u32, u32)]) -> io::Result<()> {
+        let instruction = |code: u8, registers: u8, offset: i16, value: u32| {
+            let ([a, b], [c, d, e, f]) = (offset.to_le_bytes(), value.to_le_bytes());
+            [code, registers, a, b, c, d, e, f]
+        };
+        let load = |register: u8, offset| instruction(0x61, 0x10 | register, offset, 0);
+        let skip_unless = |register, value, count| instruction(0x55, register, count, value);
+        let answer = |is_allowed: bool| [instruction(0xb7, 0, 0, is_allowed.into()), instruction(0x95, 0, 0, 0)];
+        // The kernel passes the kind of device in the low half of a word, then its major and minor number.
+        const CHARACTER: u32 = 2;
+        let mut program = vec![load(2, 0), instruction(0x57, 2, 0, 0xffff), load(3, 4), load(4, 8)];
+        for &(major, minor) in devices {
+            program.extend([skip_unless(2, CHARACTER, 4), skip_unless(3, major, 3), skip_unless(4, minor, 2)]);
+            program.extend(answer(false));
+        }
+        program.extend(answer(true));
+        at(&self.0, crate::sys::filter_devices(&fs::File::open(&self.0)?, &program))
+    }
+
     fn enter(&self) -> io::Result<()> {
         write(&self.0, "cgroup.procs", 0)
     }

@@ -4,6 +4,7 @@ use std::{fs, io, time::Duration};
 
 use pbs_syntax::{IndexSet, Size};
 use rustix::{
+    fs::{major, minor},
     process::{Pid, Signal, kill_process},
     thread::{CpuSet, sched_setaffinity},
 };
@@ -34,7 +35,7 @@ impl Pool {
         let v2 =
             keeper::service_cgroup().map(|service| Self::CgroupV2(CgroupV2(service.join("jobs"))));
         let v1 = || CgroupV1::find(false).map(|top| Self::CgroupV1(top.child("kube-pbs")));
-        v2.or_else(v1).ok_or_else(|| io::Error::other("the host has neither cgroup v2 nor the v1 controllers cpuset, memory, cpuacct and freezer"))
+        v2.or_else(v1).ok_or_else(|| io::Error::other("the host has neither cgroup v2 nor the v1 controllers cpuset, memory, cpuacct, freezer and devices"))
     }
 
     /// The CPUs that a host's pool may have, whatever the agent's own pod is held to.
@@ -94,6 +95,10 @@ impl Cell {
     pub fn create(&self, task: &Task) -> io::Result<()> {
         let Some(cgroup) = &self.0 else { return Ok(()) };
         cgroup.create(&task.cpus, &task.numa_nodes)?;
+        if !task.denied_devices.is_empty() {
+            let numbers = |path: &std::path::PathBuf| crate::at(path, rustix::fs::stat(path)).map(|found| (major(found.st_rdev), minor(found.st_rdev)));
+            cgroup.deny(&task.denied_devices.iter().map(numbers).collect::<io::Result<Vec<_>>>()?)?;
+        }
         task.header.slice.memory_limit().map_or(Ok(()), |limit| cgroup.limit_memory(limit))
     }
 

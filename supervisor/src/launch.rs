@@ -3,12 +3,16 @@
 //! Whatever can hang (a home directory, an output file) is touched only in that fork.
 
 use std::{
-    convert::Infallible,
     fs::{self, File, Permissions},
-    io::{self, PipeReader, Read, Write},
-    os::unix::{
-        fs::{PermissionsExt, fchown},
-        process::CommandExt,
+    io::{self, PipeReader, Read, Seek, Write},
+    net::SocketAddr,
+    os::{
+        fd::AsRawFd,
+        unix::{
+            fs::{DirBuilderExt, PermissionsExt, fchown, lchown},
+            net::UnixListener,
+            process::CommandExt,
+        },
     },
     path::{Path, PathBuf},
     process::Command,
@@ -16,30 +20,37 @@ use std::{
 
 use pbs_syntax::{Cause, Limits, Outcome};
 use rustix::{
-    fs::Mode,
+    fs::{MemfdFlags, Mode},
     process::{self, Gid, Pid, Resource, Rlimit, Uid},
     stdio, thread,
 };
 
-use crate::{Account, Exec, Program, Task, at, isolation::Cell, line, output, sys};
+use crate::{Account, Exec, Task, at, isolation::Cell, line, link, sys, tasks, terminal};
 
-/// Writes the files that the job reads from its run's directory.
-pub(crate) fn stage(directory: &Path, program: &Program) -> io::Result<()> {
-    let write = |path: &Path, text: &str, mode| {
+/// Writes a file that the job's user reads from the run's directory.
+pub(crate) fn give(account: &Account, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let write = || {
         let mut file = File::create_new(path)?;
-        file.write_all(text.as_bytes())?;
+        file.write_all(bytes)?;
         file.set_permissions(Permissions::from_mode(mode))?;
-        fchown(&file, Some(program.account.uid), None)
+        fchown(&file, Some(account.uid), None)
     };
-    at(&program.node_file, write(&program.node_file, &program.node_file_text, 0o644))?;
-    if let Exec::Script { text, .. } = &program.exec {
-        let script = script_in(directory);
-        at(&script, write(&script, text, 0o500))?;
-    }
-    Ok(())
+    at(path, write())
 }
 
-fn script_in(directory: &Path) -> PathBuf {
+/// Makes the job's files and its scratch directory.
+pub(crate) fn stage(task: &Task) -> io::Result<()> {
+    let account = &task.program.account;
+    task.program.files.iter().try_for_each(|(path, text)| give(account, path, text.as_bytes(), 0o644))?;
+    if let Some(Exec::Script { text, .. }) = &task.program.exec {
+        give(account, &script_in(&task.directory), text.as_bytes(), 0o500)?;
+    }
+    // It must be new: one that is there could be someone else's, or a link.
+    let scratch = &task.header.scratch;
+    at(scratch, fs::DirBuilder::new().mode(0o700).create(scratch).and_then(|()| lchown(scratch, Some(account.uid), None)))
+}
+
+pub(crate) fn script_in(directory: &Path) -> PathBuf {
     directory.join("script")
 }
 
@@ -58,71 +69,76 @@ impl Launched {
     }
 }
 
-pub(crate) fn launch(task: &Task, program: &Program, cell: &Cell) -> io::Result<Launched> {
+/// `address` is where tasks are taken, and `preamble` what the prologues printed.
+pub(crate) fn launch(task: &Task, exec: &Exec, cell: &Cell, address: SocketAddr, preamble: &[Vec<u8>; 2]) -> io::Result<Launched> {
     let (complaint, mut complain) = io::pipe()?;
     let pid = sys::fork(|| {
-        let Err(failure) = become_job(task, program, cell);
-        // Until the output files are open this goes nowhere.
-        let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
-        let _ = complain.write_all(&line(&failure));
-        254
+        become_job(task, exec, cell, address, preamble, complain.as_raw_fd()).unwrap_or_else(|failure| {
+            // Until the output files are open this goes nowhere.
+            let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
+            let _ = complain.write_all(&line(&failure));
+            254
+        })
     })?;
     Ok(Launched { pid, complaint })
 }
 
-fn become_job(task: &Task, program: &Program, cell: &Cell) -> Result<Infallible, Outcome> {
-    let node = &task.header.slice.node;
-    let failed = |status: i32, what: &str, error: io::Error, fix: &str| Outcome {
-        exit_status: Some(status),
-        ..Outcome::new(Cause::LaunchFailed, format!("cannot {what} on {node}: {error}{fix}"))
-    };
-    // Nothing of the user's has been touched yet, so another node may try.
-    confine(task, cell).map_err(|error| Outcome::new(Cause::NotStarted, error.to_string()))?;
-    set_limits(&program.limits)
-        .and_then(|()| become_user(&program.account))
-        .map_err(|error| failed(Outcome::BAD_START, "set the job's limits and user", error, ""))?;
-    process::umask(Mode::from(program.umask));
-
-    let redirect = || {
-        stdio::dup2_stderr(output::open(&program.stderr, !program.is_rerun)?)?;
-        Ok(stdio::dup2_stdout(output::open(&program.stdout, !program.is_rerun)?)?)
-    };
-    redirect().map_err(|error| {
-        failed(
-            Outcome::BAD_OUTPUT,
-            "write the job's output",
-            error,
-            "; name a directory that the user can write to there",
-        )
-    })?;
-    at(&program.start_directory, process::chdir(&program.start_directory)).map_err(|error| {
-        failed(
-            Outcome::BAD_DIRECTORY,
-            "enter the starting directory",
-            error,
-            "; create it, or name another with -d",
-        )
-    })?;
-
-    let exec = || {
-        let mut command = command_for(&program.exec, &task.directory)?;
-        sys::forget_inheritance();
-        let error = command.env_clear().envs(&program.env).exec();
-        at(command.get_program().as_ref(), Err(error))
-    };
-    exec().map_err(|error| {
-        failed(Outcome::BAD_COMMAND, "start the job", error, "; check the program's path")
-    })
+fn failed(task: &Task, status: i32, what: &str, error: io::Error, fix: &str) -> Outcome {
+    let message = format!("cannot {what} on {}: {error}{fix}", task.header.slice.node);
+    Outcome { exit_status: Some(status), ..Outcome::new(Cause::LaunchFailed, message) }
 }
 
-fn confine(task: &Task, cell: &Cell) -> io::Result<()> {
-    process::setsid()?;
-    cell.enter(&task.cpus)?;
+/// Makes the calling process one of the job's: its cgroup, its limits and its user.
+pub(crate) fn enter_job(task: &Task, cell: &Cell) -> Result<(), Outcome> {
+    // Nothing of the user's has been touched yet, so another node may try.
+    cell.enter(&task.cpus).map_err(|error| Outcome::new(Cause::NotStarted, error.to_string()))?;
     // When the pool runs out, jobs that named no memory die before those within their request.
     // Lowering the score can be forbidden, which leaves the job no worse off.
-    let _ =
-        fs::write("/proc/self/oom_score_adj", if task.header.slice.bounded { "0" } else { "1000" });
+    let _ = fs::write("/proc/self/oom_score_adj", if task.header.slice.bounded { "0" } else { "1000" });
+    set_limits(&task.program.limits)
+        .and_then(|()| become_user(&task.program.account))
+        .map_err(|error| failed(task, Outcome::BAD_START, "set the job's limits and user", error, ""))?;
+    process::umask(Mode::from(task.program.umask));
     Ok(())
+}
+
+/// Returns only from an interactive job, with its exit code.
+fn become_job(task: &Task, exec: &Exec, cell: &Cell, address: SocketAddr, preamble: &[Vec<u8>; 2], complaint: i32) -> Result<i32, Outcome> {
+    let program = &task.program;
+    let listen = || {
+        let (_handle, path) = link::socket_named(&task.directory, terminal::SOCKET)?;
+        UnixListener::bind(path)
+    };
+    let terminal = process::setsid().map_err(Into::into).and_then(|_| matches!(exec, Exec::Interactive { .. }).then(listen).transpose());
+    let terminal = terminal.map_err(|error| Outcome::new(Cause::NotStarted, error.to_string()))?;
+    enter_job(task, cell)?;
+
+    let redirect = |[stdout, stderr]: &[crate::Destination; 2]| {
+        let (mut stderr, mut stdout) = (stderr.open(!program.is_rerun)?, stdout.open(!program.is_rerun)?);
+        stdout.write_all(&preamble[0]).and(stderr.write_all(&preamble[1]))?;
+        io::Result::Ok(stdio::dup2_stdout(stdout).and(stdio::dup2_stderr(stderr))?)
+    };
+    program.streams.iter().try_for_each(redirect).map_err(|error| {
+        failed(task, Outcome::BAD_OUTPUT, "write the job's output", error, "; name a directory that the user can write to there")
+    })?;
+    at(&program.start_directory, process::chdir(&program.start_directory)).map_err(|error| {
+        failed(task, Outcome::BAD_DIRECTORY, "enter the starting directory", error, "; create it, or name another with -d")
+    })?;
+
+    let start = || {
+        let mut command = command_for(exec, &task.directory)?;
+        command.env_clear().envs(tasks::server::environment(program, address));
+        sys::forget_inheritance();
+        let result = match terminal {
+            Some(listener) => {
+                sys::close_all_but(&[listener.as_raw_fd(), complaint]);
+                return terminal::hold(listener, command);
+            }
+            None => Err(command.exec()),
+        };
+        at(command.get_program().as_ref(), result)
+    };
+    start().map_err(|error| failed(task, Outcome::BAD_COMMAND, "start the job", error, "; check the program's path"))
 }
 
 fn set_limits(limits: &Limits) -> io::Result<()> {
@@ -147,48 +163,43 @@ pub(crate) fn become_user(account: &Account) -> io::Result<()> {
         let refusal = format!("the node agent is not root, so it cannot act as {}", account.name);
         return if uid == process::geteuid() { Ok(()) } else { Err(io::Error::other(refusal)) };
     }
-    thread::set_thread_groups(
-        &account.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>(),
-    )?;
+    thread::set_thread_groups(&account.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     Ok(thread::set_thread_res_uid(uid, uid, uid)?)
 }
 
+fn login(shell: &Path) -> Command {
+    let mut command = Command::new(shell);
+    command.arg0(format!("-{}", shell.file_name().unwrap_or_default().display()));
+    command
+}
+
 fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
+    let mut command;
     match exec {
         Exec::Command(words) => {
             let (program, args) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-            let mut command = Command::new(program);
+            command = Command::new(program);
             command.args(args);
-            Ok(command)
+        }
+        Exec::Interactive { shell, command: line } => {
+            command = login(shell);
+            command.args(line.iter().flat_map(|line| ["-c", line]));
         }
         // As in Torque, a login shell reads the script's path from its input. That works for
         // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
         Exec::Script { shell, args, commands_dir, .. } => {
             let script = script_in(directory).display().to_string();
-            let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str));
-            let mut input =
-                File::from(rustix::fs::memfd_create("job", rustix::fs::MemfdFlags::CLOEXEC)?);
+            let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str)).map_err(io::Error::other)?;
             // This comes after the profile, which often sets PATH from nothing.
-            let commands = shlex::try_quote(&commands_dir.to_string_lossy())
-                .map_err(io::Error::other)?
-                .into_owned();
-            let set = if shell.to_string_lossy().ends_with("csh") {
-                "setenv PATH "
-            } else {
-                "export PATH="
-            };
-            writeln!(
-                input,
-                "{set}{commands}:\"$PATH\"; exec {}",
-                words.map_err(io::Error::other)?
-            )?;
-            io::Seek::rewind(&mut input)?;
-            let mut command = Command::new(shell);
-            command
-                .arg0(format!("-{}", shell.file_name().unwrap_or_default().display()))
-                .stdin(input);
-            Ok(command)
+            let commands = shlex::try_quote(&commands_dir.to_string_lossy()).map_err(io::Error::other)?.into_owned();
+            let set = if shell.to_string_lossy().ends_with("csh") { "setenv PATH " } else { "export PATH=" };
+            let mut input = File::from(rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC)?);
+            writeln!(input, "{set}{commands}:\"$PATH\"; exec {words}")?;
+            input.rewind()?;
+            command = login(shell);
+            command.stdin(input);
         }
     }
+    Ok(command)
 }

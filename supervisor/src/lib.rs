@@ -6,7 +6,9 @@
 mod cgroup;
 mod cgroup_v1;
 mod cgroup_v2;
+mod family;
 pub mod fence;
+mod hooks;
 mod isolation;
 pub mod keeper;
 mod launch;
@@ -20,12 +22,15 @@ mod supervise;
 #[allow(unsafe_code)]
 mod sys;
 mod task;
+pub mod tasks;
+pub mod terminal;
 
 use std::{io, path::Path};
 
 pub use cgroup::remove_tree as remove_cgroup;
+pub use hooks::{Hook, HookOwner, Hooks};
 pub use isolation::Pool;
-pub use link::{line, socket_in};
+pub use link::{CONTROL, line, socket_in, socket_named};
 pub use recovery::{close_abandoned, end_every_run};
 pub use sys::{die_with_parent, isolate_network, use_builtin_name_services};
 pub use task::*;

@@ -28,11 +28,17 @@ pub fn line(message: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-/// The path of the control socket in `directory`, valid while the file returned stays open.
-/// It goes through `/proc` because socket paths are limited to 107 bytes.
+pub const CONTROL: &str = "control";
+
 pub fn socket_in(directory: &Path) -> io::Result<(File, PathBuf)> {
+    socket_named(directory, CONTROL)
+}
+
+/// The path of a socket in `directory`, valid while the file returned stays open.
+/// It goes through `/proc` because socket paths are limited to 107 bytes.
+pub fn socket_named(directory: &Path, name: &str) -> io::Result<(File, PathBuf)> {
     let handle = at(directory, File::open(directory))?;
-    let path = format!("/proc/self/fd/{}/control", handle.as_raw_fd());
+    let path = format!("/proc/self/fd/{}/{name}", handle.as_raw_fd());
     Ok((handle, path.into()))
 }
 
@@ -65,15 +71,15 @@ impl Link {
         self.is_connected()
     }
 
-    /// Waits for a command, for `other` to turn readable, or for the time to pass.
+    /// Waits for a command, for one of `others` to turn readable, or for the time to pass.
     pub fn wait(
         &mut self,
-        other: Option<BorrowedFd>,
+        others: &[BorrowedFd],
         timeout: Option<Duration>,
     ) -> Option<Command> {
         if self.agent.as_ref().is_none_or(|agent| agent.buffer().is_empty()) {
             let agent = self.agent.as_ref().map(|agent| agent.get_ref().as_fd());
-            let watched = [Some(self.listener.as_fd()), agent, other].into_iter().flatten();
+            let watched = [Some(self.listener.as_fd()), agent].into_iter().flatten().chain(others.iter().copied());
             let mut fds: Vec<_> =
                 watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             poll(&mut fds, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref())

@@ -1,55 +1,89 @@
-//! A job's output files. They are at paths that the user chose, so they are touched only as that user.
+//! A job's files. They are at paths that the user chose, so they are touched only as that user.
 
 use std::{
-    fs::File,
-    io::{self, Read, Seek, SeekFrom},
+    fs::{self, File},
+    io::{self, Read, Seek, SeekFrom, Write},
     os::unix::fs::OpenOptionsExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use pbs_syntax::OutputFile;
 
-use crate::{Account, ReadReply, at, launch::become_user};
+use crate::{Destination, FileAction, FileReply, FileRequest, at, launch::become_user};
 
 /// The most that one read returns.
 const CHUNK: u64 = 512 << 10;
+
+/// What `statfs` calls NFS, CIFS, SMB2, Lustre, GPFS, BeeGFS, CephFS, PanFS, AFS, GFS2, OCFS2 and WekaFS.
+const NETWORK_FILE_SYSTEMS: [u32; 12] = [
+    0x6969, 0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x4750_4653, 0x1983_0326, 0x00c3_6400, 0xaad7_aaea, 0x5346_414f, 0x0116_1970,
+    0x7461_636f, 0x1803_1977,
+];
 
 fn locate(file: &OutputFile) -> PathBuf {
     file.resolve(file.path.is_dir())
 }
 
 /// Appending lets both streams, and the supervisor's last word, share one file.
-pub(crate) fn open(file: &OutputFile, truncate: bool) -> io::Result<File> {
-    let path = locate(file);
+fn open_to_append(path: &Path, truncate: bool) -> io::Result<File> {
     let flags = libc::O_APPEND | libc::O_NOCTTY;
-    at(
-        &path,
-        File::options().write(true).create(true).truncate(truncate).custom_flags(flags).open(&path),
-    )
+    at(path, File::options().write(true).create(true).truncate(truncate).custom_flags(flags).open(path))
 }
 
-/// Gives up this process's privileges for good, and reads on from `offset`.
-pub(crate) fn read(
-    account: &Account,
-    file: &OutputFile,
-    unless: Option<&OutputFile>,
-    offset: u64,
-) -> ReadReply {
+impl Destination {
+    /// A directory that merely has the same name as one on the submit host is not shared.
+    pub(crate) fn path(&self) -> PathBuf {
+        let path = locate(&self.file);
+        let is_on_network = |path: &Path| {
+            let nearest = path.ancestors().find_map(|ancestor| rustix::fs::statfs(ancestor).ok());
+            nearest.is_some_and(|found| NETWORK_FILE_SYSTEMS.contains(&(found.f_type as u32)))
+        };
+        let is_shared = |shared: &[PathBuf]| path.starts_with("/dev/null") || shared.iter().any(|top| path.starts_with(top)) || is_on_network(&path);
+        match &self.spool {
+            Some((spool, shared)) if !is_shared(shared) => spool.clone(),
+            _ => path,
+        }
+    }
+
+    pub(crate) fn open(&self, truncate: bool) -> io::Result<File> {
+        open_to_append(&self.path(), truncate)
+    }
+}
+
+/// Whether the file system that holds this path has no room left for a user.
+pub(crate) fn is_full(path: &Path) -> bool {
+    rustix::fs::statvfs(path).is_ok_and(|space| space.f_blocks > 0 && space.f_bavail == 0)
+}
+
+/// Gives up this process's privileges for good, and does what is asked.
+pub(crate) fn serve(request: &FileRequest) -> FileReply {
+    let FileRequest { account, umask, file, output_file, action } = request;
     let attempt = || {
         become_user(account)?;
+        rustix::process::umask((*umask).into());
         let path = locate(file);
-        let mut file =
-            at(&path, File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path))?;
+        let is_also_output = output_file.as_ref().is_some_and(|output| locate(output) == path);
         let mut bytes = Vec::new();
-        if file.metadata()?.is_file() && unless.map(locate) != Some(path) {
-            file.seek(SeekFrom::Start(offset))?;
-            file.take(CHUNK).read_to_end(&mut bytes)?;
+        match action {
+            FileAction::Read { offset } => {
+                let mut file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(FileReply::Missing),
+                    opened => at(&path, opened)?,
+                };
+                let kind = file.metadata()?.file_type();
+                if kind.is_dir() {
+                    return at(&path, Err(io::ErrorKind::IsADirectory));
+                } else if kind.is_file() && !is_also_output {
+                    file.seek(SeekFrom::Start(*offset))?;
+                    file.take(CHUNK).read_to_end(&mut bytes)?;
+                }
+            }
+            FileAction::Append { bytes, truncate } => at(&path, open_to_append(&path, *truncate && !is_also_output)?.write_all(bytes))?,
+            FileAction::Rename { to } => at(to, File::open(&path)?.sync_all().and_then(|()| fs::rename(&path, to)))?,
+            FileAction::Sync => at(&path, File::open(&path)?.sync_all())?,
+            FileAction::Remove => at(&path, fs::remove_file(&path))?,
         }
-        io::Result::Ok(bytes)
+        io::Result::Ok(FileReply::Bytes(bytes))
     };
-    match attempt() {
-        Ok(bytes) => ReadReply::Bytes(bytes),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => ReadReply::Missing,
-        Err(error) => ReadReply::Failed(error.to_string()),
-    }
+    attempt().unwrap_or_else(|error| FileReply::Failed(error.to_string()))
 }

@@ -6,7 +6,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use pbs_syntax::{RunId, RunState, Slice};
@@ -25,6 +25,11 @@ pub struct Header {
     /// The node's incarnation when the run was prepared.
     pub incarnation: String,
     pub pool: Pool,
+    /// The job's `$TMPDIR`.
+    pub scratch: PathBuf,
+    /// Whether output may have to be delivered afterwards, and whether other files must.
+    pub spools: bool,
+    pub stages_out: bool,
 }
 
 pub(crate) struct Record(File);
@@ -61,7 +66,7 @@ pub fn read(directory: &Path) -> io::Result<Option<(Header, RunState)>> {
     let mut lines = bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
     let header = lines.next().and_then(|line| serde_json::from_slice(line).ok());
     let state = lines.rev().find_map(|line| serde_json::from_slice(line).ok());
-    Ok(header.map(|header| (header, state.unwrap_or(RunState::Prepared))))
+    Ok(header.map(|header| (header, state.unwrap_or(RunState::Preparing))))
 }
 
 #[cfg(test)]
@@ -71,8 +76,8 @@ mod tests {
     #[test]
     fn a_torn_last_line_leaves_the_state_before_it() {
         let directory = tempfile::tempdir().unwrap();
-        let text = r#"{"format":1,"run":"7b0c7f0e-2f0b-4c0e-9f63-0d6f4f5a8a11.1","slice":{"node":"n1","cores":"0-1","memory":["2gb"],"ranks":2},"incarnation":"5e1f","pool":"Affinity"}
-{"Running":{"session":77,"usage":{"walltime":"00:00:00","cput":"00:00:00","mem":"0b"}}}
+        let text = r#"{"format":1,"run":"7b0c7f0e-2f0b-4c0e-9f63-0d6f4f5a8a11.1","slice":{"node":"n1","cores":"0-1","memory":["2gb"],"ranks":2},"incarnation":"5e1f","pool":"Affinity","scratch":"/tmp/pbs-1-1-0a","spools":false,"stages_out":false}
+{"Running":{"address":"10.0.0.1:40000","session":77,"usage":{"walltime":"00:00:00","cput":"00:00:00","mem":"0b"}}}
 {"Ended":{"cause":"Exi"#;
         fs::write(directory.path().join(FILE), text).unwrap();
         let (header, state) = read(directory.path()).unwrap().unwrap();

@@ -34,7 +34,7 @@ pub fn close_abandoned(directory: &Path, incarnation: &str) -> io::Result<Option
         RunState::Running { .. } => {
             Outcome::new(Cause::Lost, format!("its supervisor on {node} was killed"))
         }
-        RunState::Preparing | RunState::Prepared => {
+        RunState::Preparing | RunState::Prepared { .. } => {
             Outcome::new(Cause::NotStarted, "its supervisor was killed")
         }
     };
@@ -60,7 +60,7 @@ fn kill_leftovers(directory: &Path, header: &Header) {
     while kill_members() {
         thread::sleep(Duration::from_millis(20));
     }
-    let _ = cell.remove();
+    let _ = (cell.remove(), fs::remove_dir_all(&header.scratch));
 }
 
 /// Ends all the runs recorded below `runs`, for taking a node apart. No agent may be running.

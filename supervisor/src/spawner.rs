@@ -51,8 +51,6 @@ fn answer(mut connection: UnixStream) -> io::Result<()> {
     BufReader::new(&connection).read_line(&mut request)?;
     match serde_json::from_str(&request)? {
         Request::Supervise(task) => supervise(task, connection),
-        Request::Read { account, file, unless, offset } => {
-            connection.write_all(&line(&output::read(&account, &file, unless.as_ref(), offset)))
-        }
+        Request::File(request) => connection.write_all(&line(&output::serve(&request))),
     }
 }

@@ -1,38 +1,41 @@
 //! The life of one run on one node: prepare, start, watch, end, record.
 
 use std::{
-    fs::{self, File, Permissions},
-    io::{self, Read, Write},
-    os::{
-        fd::AsFd,
-        unix::{fs::PermissionsExt, net::UnixStream, process::ExitStatusExt},
-    },
+    fs::{self, Permissions},
+    io::{self, Write},
+    net::TcpListener,
+    os::unix::{fs::PermissionsExt, net::UnixStream, process::ExitStatusExt},
     process::ExitStatus,
     time::{Duration, Instant, SystemTime},
 };
 
 use pbs_syntax::{Cause, Outcome, RunState, Size, Stop, Usage};
-use rustix::process::{self, Signal};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::{
-    Command, Exec, Program, Task, at,
+    Command, Exec, Task, at,
+    family::Family,
+    hooks::Printed,
     isolation::Cell,
-    launch::{self, Launched},
-    line,
+    launch, line,
     link::Link,
     output,
     record::Record,
-    sys,
+    tasks::PEERS_FILE,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_BETWEEN_REPORTS: Duration = Duration::from_secs(30);
 /// Time for what a script leaves behind, such as a `tee` of its output, to finish by itself.
 const STRAGGLERS: Duration = Duration::from_millis(250);
+/// The other nodes let the first be the one to say that the time is up, unless it cannot.
+const OTHER_NODES_GRACE: Duration = Duration::from_secs(30);
 /// A result that reaches the API server this soon is never synced here, which spares short jobs
 /// a disk flush each.
 const SYNC_AFTER: Duration = Duration::from_millis(500);
 const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(10);
+/// The exit code with which the fork that writes the last word says that a disk is full.
+const DISK_FULL: i32 = 28;
 
 /// The supervisor's next task, and the agent that gave it.
 type Next = Option<(Box<Task>, UnixStream)>;
@@ -57,12 +60,13 @@ fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
     };
     drop(agent);
     // An agent that died before this point may have a successor that never saw the directory.
-    if !supervisor.link.publish(RunState::Prepared) {
-        return cell.remove().and(fs::remove_dir_all(&task.directory)).map(|()| None);
+    let is_known = supervisor.family.link.publish(RunState::Preparing);
+    let outcome = is_known.then(|| supervisor.run_between_hooks().unwrap_or_else(|error| not_started(&error)));
+    let _ = (cell.remove(), fs::remove_dir_all(&task.header.scratch));
+    match outcome {
+        Some(outcome) => supervisor.hand_over(outcome),
+        None => fs::remove_dir_all(&task.directory).map(|()| None),
     }
-    let outcome = supervisor.run().unwrap_or_else(|error| not_started(&error));
-    let _ = cell.remove();
-    supervisor.hand_over(outcome)
 }
 
 fn not_started(error: &io::Error) -> Outcome {
@@ -73,119 +77,145 @@ struct Supervisor<'a> {
     task: &'a Task,
     cell: &'a Cell,
     record: Record,
-    link: Link,
-    child_events: File,
+    family: Family<'a>,
     peak_memory: u64,
-    reaped_cpu_time: Duration,
-    /// How the job's top process ended.
-    top_status: Option<ExitStatus>,
+    /// The pid of the job's top process, once it has one here.
+    session: Option<Pid>,
 }
 
 impl<'a> Supervisor<'a> {
     fn prepare(task: &'a Task, cell: &'a Cell, agent: UnixStream) -> io::Result<Self> {
         let directory = &task.directory;
-        let child_events = sys::watch_children()?;
-        process::set_child_subreaper(Some(process::getpid()))?;
         at(directory, fs::create_dir(directory))?;
         fs::set_permissions(directory, Permissions::from_mode(0o711))?;
-        let link = Link::open(directory, agent)?;
+        let family = Family::new(task, cell, Link::open(directory, agent)?)?;
         let mut record = Record::open(directory)?;
         at(directory, record.append(&task.header))?;
-        task.program.iter().try_for_each(|program| launch::stage(directory, program))?;
         cell.create(task)?;
-        Ok(Self {
-            task,
-            cell,
-            record,
-            link,
-            child_events,
-            peak_memory: 0,
-            reaped_cpu_time: Duration::ZERO,
-            top_status: None,
-        })
+        launch::stage(task)?;
+        Ok(Self { task, cell, record, family, peak_memory: 0, session: None })
     }
 
     /// An error means that the job did not start.
-    fn run(&mut self) -> io::Result<Outcome> {
-        let program = loop {
-            match (self.link.wait(None, None), &self.task.program) {
-                (Some(Command::Start), Some(program)) => break program,
-                (Some(Command::Stop(_)), _) => return Ok(Outcome::new(Cause::NotStarted, "")),
-                _ => {}
+    fn run_between_hooks(&mut self) -> io::Result<Outcome> {
+        let (task, cell) = (self.task, self.cell);
+        let (hooks, timeout) = (&task.hooks, Duration::from_secs(task.hooks.timeout_seconds.into()));
+        let mut preamble = <[Vec<u8>; 2]>::default();
+        if !hooks.prologues.is_empty() {
+            let (printed, args) = (Printed::new()?, hooks.prologue_args(task));
+            let verdict = hooks.prologues.iter().try_for_each(|hook| {
+                let status = self.family.run_aside(timeout, true, || hook.exec(&args, task, cell, &printed));
+                if self.family.stop.is_some() { Ok(()) } else { hook.verdict(status, &task.header.slice.node) }
+            });
+            preamble = printed.texts();
+            if let Err(mut failure) = verdict {
+                self.family.terminate(Duration::ZERO);
+                let said = String::from_utf8_lossy(&preamble[1]);
+                failure.message.extend(said.lines().next_back().map(|last| format!(": {}", pbs_syntax::abridged(last))));
+                return Ok(failure);
             }
-        };
-        // Recorded first: whoever finds this run without its supervisor must not take it for unstarted.
-        self.record.append(&RunState::Running { session: 0, usage: Usage::default() })?;
-        let started = Instant::now();
-        let mut top = launch::launch(self.task, program, self.cell)?;
-
-        let stop = self.watch(program, &top, started);
-        if stop.is_some() || !self.wait_until_empty(&top, STRAGGLERS) {
-            self.terminate(&top, Duration::from_secs(program.kill_delay.into()));
+            (self.family.reaped_cpu_time, self.family.largest_process) = (Duration::ZERO, 0);
         }
-        if let Some(failure) = top.failure() {
+
+        let mut outcome = self.run(&preamble).unwrap_or_else(|error| not_started(&error));
+        let mut last_words = <[Vec<u8>; 2]>::default();
+        if let Some(Ok(printed)) = (!hooks.epilogues.is_empty()).then(Printed::new) {
+            let args = hooks.epilogue_args(task, self.session.map_or(0, Pid::as_raw_pid), &outcome);
+            hooks.epilogues.iter().for_each(|hook| _ = self.family.run_aside(timeout, false, || hook.exec(&args, task, cell, &printed)));
+            last_words = printed.texts();
+        }
+        if self.session.is_some() && !matches!(outcome.cause, Cause::LaunchFailed | Cause::NotStarted) {
+            self.leave_last_words(last_words, &mut outcome);
+        }
+        self.family.terminate(Duration::ZERO);
+        Ok(outcome)
+    }
+
+    fn run(&mut self, preamble: &[Vec<u8>; 2]) -> io::Result<Outcome> {
+        let program = &self.task.program;
+        let listener = TcpListener::bind((self.task.address, 0))?;
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        self.family.link.publish(RunState::Prepared { address });
+        let peers = loop {
+            match (&self.family.stop, self.family.start.take()) {
+                (Some(_), _) => return Ok(Outcome::new(Cause::NotStarted, "")),
+                (None, Some(peers)) => break peers,
+                (None, None) => self.family.wait(None),
+            };
+        };
+        if !peers.is_empty() {
+            launch::give(&program.account, &self.task.directory.join(PEERS_FILE), &line(&peers), 0o400)?;
+        }
+        // Recorded first: whoever finds this run without its supervisor must not take it for unstarted.
+        self.record.append(&RunState::Running { address, session: 0, usage: Usage::default() })?;
+        let started = Instant::now();
+        let top = program.exec.as_ref().map(|exec| launch::launch(self.task, exec, self.cell, address, preamble)).transpose()?;
+        self.session = top.as_ref().map(|top| top.pid);
+        self.session.into_iter().for_each(|top| self.family.follow(top));
+
+        self.family.task_listener = Some(listener);
+        let stop = self.watch(address, started);
+        self.family.task_listener = None;
+        if stop.is_some() || !self.family.wait_until_empty(STRAGGLERS) {
+            self.family.terminate(Duration::from_secs(program.kill_delay.into()));
+        }
+        if let Some(failure) = top.and_then(|mut top| top.failure()) {
             return Ok(failure);
         }
-        // A job that ended by itself failed only if the kernel killed part of it.
-        let stop =
-            stop.or_else(|| self.cell.is_out_of_memory(0, None).then(|| self.out_of_memory()));
-        let usage = self.usage(started, self.reaped_cpu_time);
-        let outcome = match stop {
+        // The kernel's kill may be what ended the job, or may have come since the last look.
+        let is_out_of_memory = stop.as_ref().is_none_or(|stop| stop.cause == Cause::Lost) && self.cell.is_out_of_memory(0, None);
+        let outcome = match if is_out_of_memory { Some(self.out_of_memory()) } else { stop } {
             None => Outcome::new(Cause::Exited, ""),
-            Some(stop) => {
-                self.leave_last_word(program, &top, &stop.message);
-                Outcome::new(stop.cause, stop.message)
-            }
+            Some(stop) => Outcome::new(stop.cause, stop.message),
         };
-        let own_status =
-            self.top_status.and_then(|status| torque_status(status, &program.exec, outcome.cause));
+        let own_status = self.family.status.zip(program.exec.as_ref()).and_then(|(status, exec)| torque_status(status, exec, outcome.cause));
+        let usage = self.usage(started, self.family.reaped_cpu_time);
         Ok(Outcome { exit_status: outcome.exit_status.or(own_status), usage, ..outcome })
     }
 
     /// Returns when the top process ends, or with the reason to end the job before that.
-    fn watch(&mut self, program: &Program, top: &Launched, started: Instant) -> Option<Stop> {
-        let session = top.pid.as_raw_pid();
-        self.link.publish(RunState::Running { session, usage: Usage::default() });
-        let walltime = program.limits.walltime.map_or(Duration::MAX, |limit| limit.to_std());
+    fn watch(&mut self, address: std::net::SocketAddr, started: Instant) -> Option<Stop> {
+        let (limits, session) = (&self.task.program.limits, self.session.map_or(0, Pid::as_raw_pid));
+        self.family.link.publish(RunState::Running { address, session, usage: Usage::default() });
+        let walltime = limits.walltime.map_or(Duration::MAX, |limit| limit.to_std());
+        let deadline = walltime.saturating_add(if self.session.is_some() { Duration::ZERO } else { OTHER_NODES_GRACE });
+        let mut warning = limits.warning.zip(self.session).map(|((signal, lead), top)| (signal, top, walltime.saturating_sub(lead.to_std())));
         let (mut next_poll, mut next_report) = (POLL_INTERVAL, POLL_INTERVAL);
         loop {
-            let command = self.wait(next_poll.min(walltime).saturating_sub(started.elapsed()));
-            self.reap(top);
+            self.family.wait(Some(next_poll.min(deadline).saturating_sub(started.elapsed())));
             let elapsed = started.elapsed();
-            if self.top_status.is_some() {
+            if self.family.status.is_some() {
                 return None;
-            } else if let Some(Command::Stop(stop)) = command {
-                return Some(stop);
-            } else if elapsed >= walltime {
+            } else if let Some(stop) = &self.family.stop {
+                return Some(stop.clone());
+            } else if elapsed >= deadline {
                 return Some(over_limit(Cause::Walltime, "walltime", elapsed, walltime));
             } else if elapsed < next_poll {
                 continue;
             }
             next_poll = elapsed + POLL_INTERVAL;
-            let (cpu_time, memory) = self.cell.measure(self.reaped_cpu_time);
+            if let Some((signal, top, _)) = warning.take_if(|(.., at)| elapsed >= *at) {
+                Signal::from_named_raw(signal).map(|signal| kill_process_group(top, signal));
+            }
+            let (cpu_time, memory) = self.cell.measure(self.family.reaped_cpu_time);
             self.peak_memory = self.peak_memory.max(memory);
             if self.cell.is_out_of_memory(memory, self.task.header.slice.memory_limit()) {
                 return Some(self.out_of_memory());
             }
-            if let Some(limit) = program.limits.cpu_time.filter(|limit| cpu_time >= limit.to_std())
-            {
+            if let Some(limit) = limits.cpu_time.filter(|limit| cpu_time >= limit.to_std()) {
                 return Some(over_limit(Cause::CpuTime, "cput", cpu_time, limit.to_std()));
             }
             if elapsed >= next_report {
                 next_report = elapsed + (elapsed / 2).min(LONGEST_BETWEEN_REPORTS);
-                self.link
-                    .publish(RunState::Running { session, usage: self.usage(started, cpu_time) });
+                self.family.link.publish(RunState::Running { address, session, usage: self.usage(started, cpu_time) });
             }
         }
     }
 
     fn usage(&self, started: Instant, cpu_time: Duration) -> Usage {
         let seconds = |time: Duration| pbs_syntax::Duration(time.as_secs());
-        Usage {
-            walltime: seconds(started.elapsed()),
-            cput: seconds(cpu_time),
-            mem: Size(self.peak_memory),
-        }
+        Usage { walltime: seconds(started.elapsed()), cput: seconds(cpu_time), mem: Size(self.peak_memory.max(self.family.largest_process)) }
     }
 
     fn out_of_memory(&self) -> Stop {
@@ -201,61 +231,32 @@ impl<'a> Supervisor<'a> {
         Stop { cause: Cause::Memory, message: format!("out of memory: {message}") }
     }
 
-    /// Ends every process: SIGTERM, then after `delay` SIGKILL until none is left.
-    fn terminate(&mut self, top: &Launched, delay: Duration) {
-        self.cell.signal(Signal::TERM);
-        // A stopped process acts on SIGTERM only once it runs.
-        self.cell.signal(Signal::CONT);
-        let mut patience = delay;
-        while !self.wait_until_empty(top, patience) {
-            self.cell.signal(Signal::KILL);
-            patience = STRAGGLERS;
+    /// From a process that is the user's: appends the cause of a kill and what the epilogues
+    /// printed to the job's files, and looks whether a job that failed had a full disk.
+    fn leave_last_words(&mut self, mut words: [Vec<u8>; 2], outcome: &mut Outcome) {
+        let task = self.task;
+        let Some(streams) = &task.program.streams else { return };
+        if outcome.cause != Cause::Exited {
+            words[1].splice(..0, format!("=>> PBS: job killed: {}\n", outcome.message).into_bytes());
         }
-    }
-
-    /// Puts the cause at the end of the job's standard error, from a process that is the user's.
-    fn leave_last_word(&mut self, program: &Program, top: &Launched, message: &str) {
+        // A shell that cannot write its output may well exit with 0.
+        let is_suspect = outcome.exit_status != Some(0) || outcome.usage.walltime.0 > 0;
+        if !is_suspect && words.iter().all(Vec::is_empty) {
+            return;
+        }
         let write = || {
-            launch::become_user(&program.account)?;
-            writeln!(output::open(&program.stderr, false)?, "=>> PBS: job killed: {message}")
-        };
-        if let Ok(writer) = sys::fork(|| i32::from(write().is_err()))
-            && !self.wait_until_empty(top, LAST_WORD_TIMEOUT)
-        {
-            let _ = process::kill_process(writer, Signal::KILL);
-        }
-    }
-
-    fn wait(&mut self, timeout: Duration) -> Option<Command> {
-        let command = self.link.wait(Some(self.child_events.as_fd()), Some(timeout));
-        let _ = self.child_events.read(&mut [0; 1024]);
-        command
-    }
-
-    /// Collects ended children, and returns whether none is left. As a subreaper has a child
-    /// for as long as it has any descendant, that means the whole job is gone.
-    fn reap(&mut self, top: &Launched) -> bool {
-        loop {
-            match sys::reap() {
-                Ok(Some(child)) => {
-                    self.reaped_cpu_time += child.cpu_time;
-                    self.peak_memory = self.peak_memory.max(child.largest_process);
-                    self.top_status =
-                        self.top_status.or((child.pid == top.pid).then_some(child.status));
-                }
-                Ok(None) => return false,
-                Err(_) => return true,
+            if launch::become_user(&task.program.account).is_err() {
+                return 1;
             }
+            for (stream, bytes) in streams.iter().zip(&words).filter(|(_, bytes)| !bytes.is_empty()) {
+                let _ = stream.open(false).and_then(|mut file| file.write_all(bytes));
+            }
+            let mut places = streams.iter().map(|stream| stream.path()).chain([task.header.scratch.clone()]);
+            if places.any(|place| output::is_full(&place)) { DISK_FULL } else { 0 }
+        };
+        if self.family.run_aside(LAST_WORD_TIMEOUT, false, write).and_then(|status| status.code()) == Some(DISK_FULL) {
+            outcome.add_note(&format!("the disk for its output or $TMPDIR on {} is full", task.header.slice.node));
         }
-    }
-
-    fn wait_until_empty(&mut self, top: &Launched, timeout: Duration) -> bool {
-        let since = Instant::now();
-        while !self.reap(top) {
-            let Some(left) = timeout.checked_sub(since.elapsed()) else { return false };
-            self.wait(left);
-        }
-        true
     }
 
     /// Stays until the result is in the API server or safe on this disk, and no agent has more to say.
@@ -263,12 +264,12 @@ impl<'a> Supervisor<'a> {
         let now = SystemTime::UNIX_EPOCH.elapsed().map(|since| since.as_secs() as i64);
         let state = RunState::Ended(Outcome { ended_at: now.ok(), ..outcome });
         let mut is_written = self.record.append(&state).is_ok();
-        self.link.publish(state.clone());
+        self.family.link.publish(state.clone());
         let mut sync_at = Some(Instant::now() + SYNC_AFTER);
-        while self.link.is_connected() || sync_at.is_some() && !self.record.is_forgotten() {
+        while self.family.link.is_connected() || sync_at.is_some() && !self.record.is_forgotten() {
             let timeout = sync_at.map(|at| at.saturating_duration_since(Instant::now()));
-            if let Some(Command::Next(task)) = self.link.wait(None, timeout) {
-                return Ok(self.link.into_agent().map(|agent| (task, agent)));
+            if let Some(Command::Next(task)) = self.family.link.wait(&[], timeout) {
+                return Ok(self.family.link.into_agent().map(|agent| (task, agent)));
             }
             if sync_at.is_some_and(|at| at <= Instant::now()) {
                 is_written = is_written || self.record.append(&state).is_ok();
@@ -286,7 +287,7 @@ fn torque_status(status: ExitStatus, exec: &Exec, cause: Cause) -> Option<i32> {
     match (status.signal(), exec, cause) {
         (_, Exec::Script { .. }, Cause::Cancelled | Cause::Preempted) => Some(256 + libc::SIGTERM),
         (Some(signal), Exec::Script { .. }, _) => Some(128 + signal),
-        (Some(signal), Exec::Command(_), _) => Some(256 + signal),
+        (Some(signal), Exec::Command(_) | Exec::Interactive { .. }, _) => Some(256 + signal),
         (None, ..) => status.code(),
     }
 }

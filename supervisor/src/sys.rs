@@ -5,7 +5,7 @@ use std::{
     fs::File,
     io, mem,
     os::{
-        fd::FromRawFd,
+        fd::{AsRawFd, FromRawFd},
         unix::process::{CommandExt, ExitStatusExt},
     },
     process::{Command, ExitStatus},
@@ -24,7 +24,7 @@ fn check(result: c_int) -> io::Result<c_int> {
 
 /// Runs `child` in a copy of this process, which then exits with the code returned.
 ///
-/// Only the spawner and its descendants call this, and none of them ever starts a thread.
+/// Only the spawner, supervisors and the keeper call this, and none of them ever starts a thread.
 pub(crate) fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     // SAFETY: with a single thread, no lock can be held by a thread that the child lacks.
     match Pid::from_raw(check(unsafe { libc::fork() })?) {
@@ -97,6 +97,48 @@ pub(crate) fn forget_inheritance() {
     block_only(&[]);
     // SAFETY: only marks descriptors close-on-exec. Ours are so already, should the kernel be too old.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
+pub(crate) fn ignore_broken_pipes() {
+    set_disposition(libc::SIGPIPE, libc::SIG_IGN);
+}
+
+/// For a fork that lives on without `exec`, and must not keep the supervisor's sockets open.
+pub(crate) fn close_all_but(kept: &[c_int]) {
+    // A supervisor has a dozen files open, so all have low numbers.
+    for descriptor in (3..128).filter(|descriptor| !kept.contains(descriptor)) {
+        // SAFETY: their owners are in frames above the fork, which never returns to them.
+        unsafe { libc::close(descriptor) };
+    }
+}
+
+/// Gives the command's process a session of its own, whose terminal is its standard input.
+pub(crate) fn lead_terminal(command: &mut Command) -> &mut Command {
+    let lead = || Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?);
+    // SAFETY: the closure makes two system calls and allocates nothing.
+    unsafe { command.pre_exec(lead) }
+}
+
+/// Attaches a program of the kernel's eBPF machine that decides which devices a cgroup may open.
+pub(crate) fn filter_devices(cgroup: &File, instructions: &[[u8; 8]]) -> io::Result<()> {
+    const LOAD: c_int = 5;
+    const ATTACH: c_int = 8;
+    const PROGRAM_TYPE: u32 = 15;
+    const ATTACH_TYPE: u32 = 6;
+    const BESIDE_OTHERS: u32 = 2;
+    #[repr(C)]
+    struct Load(u32, u32, u64, u64);
+    #[repr(C)]
+    struct Attach(c_int, c_int, u32, u32);
+
+    let load = Load(PROGRAM_TYPE, instructions.len() as u32, instructions.as_ptr() as u64, c"Apache-2.0".as_ptr() as u64);
+    // SAFETY: each struct is the start of `union bpf_attr` for its command, its pointers outlive the
+    // call, and the program's descriptor has no other owner.
+    unsafe {
+        let program = File::from_raw_fd(check(libc::syscall(libc::SYS_bpf, LOAD, &load, size_of::<Load>()) as c_int)?);
+        let attach = Attach(cgroup.as_raw_fd(), program.as_raw_fd(), ATTACH_TYPE, BESIDE_OTHERS);
+        check(libc::syscall(libc::SYS_bpf, ATTACH, &attach, size_of::<Attach>()) as c_int).map(drop)
+    }
 }
 
 /// A child that has ended, with what it and the children that it waited for consumed.

@@ -1,46 +1,76 @@
 //! What the node agent asks of the host, with every name already resolved.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
 use pbs_syntax::{IndexSet, Limits, OutputFile, Stop};
 use serde::{Deserialize, Serialize};
+use serde_with::{base64::Base64, serde_as};
 
-use crate::record::Header;
+use crate::{Hooks, record::Header, tasks::Peers};
 
 /// The first line on a connection to the spawner.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Request {
     /// Answered by a `RunState` line for each change, while [`Command`] lines go the other way.
     Supervise(Box<Task>),
-    /// Answered by one [`ReadReply`], which is empty if `file` turns out to be `unless`.
-    Read { account: Account, file: OutputFile, unless: Option<OutputFile>, offset: u64 },
+    /// Answered by one [`FileReply`].
+    File(Box<FileRequest>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Command {
-    Start,
+    /// With the supervisors of all the run's nodes, if there are several.
+    Start(Peers),
     Stop(Stop),
     /// The run is forgotten, and the supervisor takes on another.
     Next(Box<Task>),
 }
 
-#[serde_with::serde_as]
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum ReadReply {
-    Bytes(#[serde_as(as = "serde_with::base64::Base64")] Vec<u8>),
+pub struct FileRequest {
+    pub account: Account,
+    pub umask: u32,
+    pub file: OutputFile,
+    /// If `file` is the job's standard error: its standard output, which may turn out to be the same.
+    pub output_file: Option<OutputFile>,
+    pub action: FileAction,
+}
+
+#[serde_as]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum FileAction {
+    Read { offset: u64 },
+    Append {
+        #[serde_as(as = "Base64")]
+        bytes: Vec<u8>,
+        truncate: bool,
+    },
+    Sync,
+    Rename { to: PathBuf },
+    Remove,
+}
+
+#[serde_as]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum FileReply {
+    Bytes(#[serde_as(as = "Base64")] Vec<u8>),
     Missing,
     Failed(String),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Task {
-    /// A new directory for the run's record, control socket, script and node file.
+    /// A new directory for the run's record, sockets, script and node file.
     pub directory: PathBuf,
     pub header: Header,
     pub cpus: IndexSet,
     pub numa_nodes: IndexSet,
-    /// `None` on all but the run's first node.
-    pub program: Option<Program>,
+    /// The device files of the GPUs that are not the run's.
+    pub denied_devices: Vec<PathBuf>,
+    /// Where to listen for the job's tasks.
+    pub address: IpAddr,
+    pub program: Program,
+    pub hooks: Hooks,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,23 +86,34 @@ pub struct Account {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Program {
     pub account: Account,
-    pub exec: Exec,
+    /// `None` on all but the run's first node, where only tasks run.
+    pub exec: Option<Exec>,
     pub env: BTreeMap<String, String>,
     pub start_directory: PathBuf,
     pub umask: u32,
-    pub stdout: OutputFile,
-    pub stderr: OutputFile,
+    /// Standard output and error, where the script runs and is not interactive.
+    pub streams: Option<[Destination; 2]>,
     /// Whether the files hold the output of an earlier attempt, which is kept.
     pub is_rerun: bool,
-    pub node_file: PathBuf,
-    pub node_file_text: String,
+    /// The node file and the GPU file, with their texts.
+    pub files: Vec<(PathBuf, String)>,
     pub limits: Limits,
     /// Seconds from SIGTERM to SIGKILL.
     pub kill_delay: u32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Destination {
+    pub file: OutputFile,
+    /// If the job came from another host: the file to use instead, and the paths under which there
+    /// is no need to.
+    pub spool: Option<(PathBuf, Vec<PathBuf>)>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Exec {
     Script { shell: PathBuf, text: String, args: Vec<String>, commands_dir: PathBuf },
     Command(Vec<String>),
+    /// A login shell on a terminal, or a command line for one.
+    Interactive { shell: PathBuf, command: Option<String> },
 }

@@ -19,6 +19,7 @@ mod request;
 mod resources;
 mod run;
 mod size;
+mod staging;
 
 pub use array::ArrayRequest;
 pub use chunks::{Chunk, Spread};
@@ -29,12 +30,13 @@ pub use error::{ErrorCode, Refusal};
 pub use id::{JobId, JobNumber, NodeName, Part, RunId, is_system_uid};
 pub use index_set::IndexSet;
 pub use options::{JobOptions, Join, Keep, MAX_JOB_BYTES, Terms};
-pub use output::{OutputFile, Stream};
+pub use output::{OutputFile, Stream, expand_variables};
 pub use qsub::QsubArgs;
 pub use request::{Limits, Request};
 pub use resources::{ResourceList, Scalar};
-pub use run::{Cause, Domain, Outcome, RunState, Slice, Stop, Usage, exec_host};
+pub use run::{Cause, Domain, Outcome, RunState, Slice, Stop, TerminalRequest, Usage, exec_host};
 pub use size::Size;
+pub use staging::Staging;
 
 /// Messages quote the user's values, which may be long. This keeps the start and the end of one.
 pub fn abridged(message: &str) -> String {

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ArrayRequest, Dependency, ErrorCode, QsubArgs, Refusal, Request, ResourceList, Scalar,
+    ArrayRequest, Dependency, ErrorCode, QsubArgs, Refusal, Request, ResourceList, Scalar, Staging,
 };
 
 /// The most that a job's script, environment and other settings may hold together.
@@ -97,6 +97,19 @@ pub struct JobOptions {
     pub join: Option<Join>,
     /// Streams to write in the user's home directory instead: `o`, `e`, `oe` or `none` (`qsub -k`).
     pub keep: Option<Keep>,
+    /// When to send mail: letters from `a` (aborted, the default), `b` (begun), `e` (ended) and `f`
+    /// (failed), or `"n"` for never (`qsub -m`).
+    pub mail_points: Option<String>,
+    /// Addresses for that mail, separated by commas (`qsub -M`). Defaults to the job's user.
+    pub mail_users: Option<String>,
+    /// Files to copy to the first node before the job: `path_on_node@host:path_on_host`, separated
+    /// by commas (`qsub -W stagein=`). The host must be a submit host.
+    pub stage_in: Option<String>,
+    /// Files to copy from the first node after the job, in the same form (`qsub -W stageout=`).
+    pub stage_out: Option<String>,
+    /// Set by `qsub -I`: the job is a shell, or `command`, on a terminal that `qsub` is attached to.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub interactive: bool,
     /// Login shell that starts the script (`qsub -S`). Defaults to the user's shell on the node.
     pub shell: Option<String>,
     /// Environment variables for the job (`qsub -v`).
@@ -119,6 +132,8 @@ pub struct Terms {
     pub array: Option<ArrayRequest>,
     pub dependencies: Vec<Dependency>,
     pub umask: u32,
+    pub stage_in: Vec<Staging>,
+    pub stage_out: Vec<Staging>,
 }
 
 impl JobOptions {
@@ -129,6 +144,8 @@ impl JobOptions {
         }
         fill!(job_name queue array priority account project rerunnable kill_delay group umask);
         fill!(work_dir init_dir output_path error_path join keep shell);
+        fill!(mail_points mail_users stage_in stage_out);
+        self.interactive |= weaker.interactive;
         self.resources = self.resources.normalised();
         self.resources.fill_from(&weaker.resources);
         for (name, value) in weaker.env {
@@ -175,6 +192,8 @@ impl JobOptions {
             request: Request::parse(&self.resources, warnings)?,
             array: self.array.as_ref().map(|array| array.0.parse()).transpose()?,
             dependencies: self.depend.as_deref().map_or(Ok(Vec::new()), Dependency::parse_list)?,
+            stage_in: self.stage_in.as_deref().map_or(Ok(Vec::new()), Staging::parse_list)?,
+            stage_out: self.stage_out.as_deref().map_or(Ok(Vec::new()), Staging::parse_list)?,
             umask: self.umask.as_ref().map_or(Ok(0o077), |umask| read_umask(&umask.0))?,
         })
     }
@@ -187,7 +206,7 @@ impl JobOptions {
                 MAX_JOB_BYTES >> 10
             ));
         }
-        if self.script.is_some() != self.command.is_empty() {
+        if self.script.is_some() != self.command.is_empty() && !self.interactive {
             return bad("give either a script or a command".to_owned());
         }
         if self.script.as_deref().is_some_and(|script| script.trim().is_empty()) {
@@ -224,6 +243,9 @@ impl JobOptions {
             ("account (-A)", &self.account),
             ("project (-P)", &self.project),
             ("group", &self.group),
+            ("mail address (-M)", &self.mail_users),
+            ("stagein", &self.stage_in),
+            ("stageout", &self.stage_out),
             ("dependency", &self.depend),
             ("working directory", &self.work_dir),
             ("starting directory (-d)", &self.init_dir),
@@ -273,7 +295,16 @@ impl JobOptions {
         if let Some((what, path)) = paths.into_iter().find(|(_, path)| !path.starts_with('/')) {
             return Err(format!("illegal {what} {path:?}; give an absolute path"));
         }
-        if !self.command.is_empty() && (self.shell.is_some() || !self.args.is_empty()) {
+        if self.interactive && self.array.is_some() {
+            return Err("interactive job can not be job array.".to_owned());
+        }
+        if let Some(points) = self.mail_points.as_ref().filter(|points| !matches!(points.as_str(), "n" | "p") && !points.chars().all(|c| "abefj,".contains(c))) {
+            return Err(format!("illegal -m value {points:?}; use n, or letters from a, b, e and f"));
+        }
+        if self.mail_users.as_ref().is_some_and(|users| users.split(',').count() > 10) {
+            return Err("illegal -M value; name at most 10 addresses".to_owned());
+        }
+        if !self.command.is_empty() && !self.interactive && (self.shell.is_some() || !self.args.is_empty()) {
             return Err(
                 "a command runs with no shell and takes its arguments itself; remove -S and -F"
                     .to_owned(),

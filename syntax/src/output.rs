@@ -30,7 +30,24 @@ pub struct OutputFile {
     suffix: String,
 }
 
+/// Replaces `$NAME` and `${NAME}` in a path by the job's variables.
+pub fn expand_variables(path: &str, env: &BTreeMap<String, String>) -> Result<String, String> {
+    let mut room = MAX_PATH_BYTES;
+    let look_up = |name: &str| {
+        let value = env.get(name).ok_or("which the job does not have; pass it with -v")?;
+        room = room.checked_sub(value.len()).ok_or("which makes it too long for a path")?;
+        Ok::<_, &str>(Some(value))
+    };
+    let expanded = shellexpand::env_with_context(path, look_up);
+    expanded.map(Into::into).map_err(|error| format!("the path {path} uses ${}, {}", error.var_name, error.cause))
+}
+
 impl OutputFile {
+    /// Exactly this file.
+    pub fn at(path: PathBuf) -> Self {
+        Self { path, default_name: String::new(), suffix: String::new() }
+    }
+
     pub fn resolve(&self, is_directory: bool) -> PathBuf {
         let mut path = self.path.clone().into_os_string();
         if is_directory || path.as_encoded_bytes().ends_with(b"/") {
@@ -43,7 +60,7 @@ impl OutputFile {
 
 impl JobOptions {
     /// The stream whose file `stream` is written to.
-    fn joined(&self, stream: Stream) -> Stream {
+    pub fn joined(&self, stream: Stream) -> Stream {
         match self.join {
             Some(Join::Oe) => Stream::Output,
             Some(Join::Eo) => Stream::Error,
@@ -89,21 +106,7 @@ impl JobOptions {
         let path = match env {
             None if path.starts_with("$HOME") => path.into(),
             None => directory.join(path),
-            Some(env) => {
-                let mut room = MAX_PATH_BYTES;
-                let look_up = |name: &str| {
-                    let value =
-                        env.get(name).ok_or("which the job does not have; pass it with -v")?;
-                    room = room
-                        .checked_sub(value.len())
-                        .ok_or("which makes it too long for a path")?;
-                    Ok::<_, &str>(Some(value))
-                };
-                let expanded = shellexpand::env_with_context(&path, look_up).map_err(|error| {
-                    format!("output path {path} uses ${}, {}", error.var_name, error.cause)
-                })?;
-                directory.join(expanded.as_ref())
-            }
+            Some(env) => directory.join(expand_variables(&path, env)?),
         };
         Ok(OutputFile { path, default_name, suffix })
     }

@@ -16,6 +16,8 @@ pub struct QsubArgs {
     pub quiet: bool,
     /// `-W block=true`: wait for the job, and exit with its status.
     pub block: bool,
+    /// `-x`: the operand is a command line for the interactive job, not a script.
+    runs_operand: bool,
     pub dry_run: bool,
     /// The script's path; `None` means standard input.
     pub script_path: Option<String>,
@@ -41,7 +43,9 @@ impl QsubArgs {
             }
         }
         match args.read_words(words)?.as_slice() {
+            _ if args.runs_operand && !args.options.interactive => return Err(usage("-x needs -I")),
             [] => {}
+            words if args.runs_operand => args.options.command = words.to_vec(),
             [path] if args.options.command.is_empty() => {
                 args.script_path = Some(path.clone()).filter(|path| path != "-");
             }
@@ -72,12 +76,14 @@ impl QsubArgs {
                 Arg::Value(word) => operands.push(word.string().map_err(usage)?),
                 Arg::Long("dry-run") => self.dry_run = true,
                 Arg::Short('V') => self.export_all = true,
+                Arg::Short('I') => self.options.interactive = true,
+                Arg::Short('x') => self.runs_operand = true,
                 Arg::Short('z') => self.quiet = true,
                 Arg::Short('n' | 'E') => self.options.resources.set("naccesspolicy", "singlejob"),
                 Arg::Short('f') => self.warnings.push("-f has no effect".to_owned()),
                 Arg::Short(
                     option
-                    @ ('a' | 'b' | 'D' | 'G' | 'h' | 'i' | 'I' | 'R' | 'T' | 'u' | 'x' | 'X'),
+                    @ ('a' | 'b' | 'D' | 'G' | 'h' | 'i' | 'R' | 'T' | 'u' | 'X'),
                 ) => {
                     return Err(usage(format!("option -{option} is not supported; remove it")));
                 }
@@ -132,11 +138,9 @@ impl QsubArgs {
                 let earlier = options.resources.value("select").map(|select| format!("{select}+"));
                 options.resources.set("select", &(earlier.unwrap_or_default() + &chunk));
             }
-            ('m', "n" | "p") | ('c', "n" | "u" | "none") => {}
-            ('m', points) if !points.chars().all(|c| "abefj,".contains(c)) => {
-                return Err(bad("use n, or letters from a, b, e and f"));
-            }
-            ('m' | 'M', _) => self.warnings.push(format!("-{option} {value}: no mail is sent")),
+            ('m', _) => options.mail_points = Some(value),
+            ('M', _) => options.mail_users = Some(value),
+            ('c', "n" | "u" | "none") => {}
             ('c', _) => self.warnings.push(format!("-c {value}: no checkpoints are taken")),
             ('v', _) => self.read_variables(&value)?,
             _ => self.read_attributes(&value)?,
@@ -167,10 +171,9 @@ impl QsubArgs {
             (attribute, value) = item.split_once('=').unwrap_or((attribute, item));
             let options = &mut self.options;
             match attribute.trim() {
-                "depend" => match &mut options.depend {
-                    Some(list) => list.extend([",", value]),
-                    None => options.depend = Some(value.to_owned()),
-                },
+                "depend" => append(&mut options.depend, value),
+                "stagein" => append(&mut options.stage_in, value),
+                "stageout" => append(&mut options.stage_out, value),
                 "group_list" => options.group = options.group.take().or(local_part(value)),
                 "block" => {
                     self.block = value
@@ -188,12 +191,19 @@ impl QsubArgs {
                 }
                 other => {
                     return Err(ErrorCode::UnknownAttribute.because(format!(
-                        "-W {other} is not supported; -W takes block, depend, group_list, umask and x"
+                        "-W {other} is not supported; -W takes block, depend, group_list, stagein, stageout, umask and x"
                     )));
                 }
             }
         }
         Ok(())
+    }
+}
+
+fn append(list: &mut Option<String>, item: &str) {
+    match list {
+        Some(list) => list.extend([",", item]),
+        None => *list = Some(item.to_owned()),
     }
 }
 

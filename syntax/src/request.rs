@@ -30,6 +30,8 @@ pub struct Limits {
     pub process_address_space: Option<Size>,
     pub file_size: Option<Size>,
     pub nice: Option<i32>,
+    /// A signal for the script, and how long before the walltime it is sent.
+    pub warning: Option<(i32, Duration)>,
 }
 
 impl Request {
@@ -266,6 +268,16 @@ fn share_out_memory(
     Ok(())
 }
 
+/// Reads Moab's `signal=USR1@2:00`.
+fn read_warning(text: &str) -> Result<(i32, Duration), Refusal> {
+    let (signal, lead) = text.split_once('@').unwrap_or((text, "60"));
+    let signal = signal.to_ascii_uppercase();
+    let known = [("HUP", 1), ("INT", 2), ("QUIT", 3), ("USR1", 10), ("USR2", 12), ("ALRM", 14), ("TERM", 15), ("URG", 23), ("XCPU", 24)];
+    let found = known.iter().find(|(name, number)| *name == signal.trim_start_matches("SIG") || number.to_string() == signal);
+    let (_, number) = found.ok_or_else(|| ErrorCode::IllegalValue.because("write a signal and seconds, such as USR1@120"))?;
+    Ok((*number, lead.parse()?))
+}
+
 fn read_limits(list: &ResourceList) -> Result<Limits, Refusal> {
     let time = |name| {
         read(list, name, |text| match text.parse()? {
@@ -286,5 +298,6 @@ fn read_limits(list: &ResourceList) -> Result<Limits, Refusal> {
         process_address_space: address_space.into_iter().flatten().min(),
         file_size: read(list, "file", str::parse)?,
         nice,
+        warning: read(list, "signal", read_warning)?,
     })
 }

@@ -41,7 +41,7 @@ const OTHER_HONOURED: &[&str] = &[
     "host",
     "feature",
     "naccesspolicy",
-    "nice",
+    "nice", "prologue", "epilogue", "signal",
 ];
 
 /// Names that Torque accepts and leaves to an external scheduler; never taken for typing errors.
@@ -71,7 +71,6 @@ const STORED_BY_TORQUE: &[&str] = &[
     "pref",
     "qos",
     "sid",
-    "signal",
     "size",
     "tid",
     "tpn",

@@ -1,5 +1,7 @@
 //! What a run holds and how it ends, as the scheduler, the API and the nodes all speak of it.
 
+use std::net::SocketAddr;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,9 @@ pub struct Domain {
     /// Slot numbers, as they appear in `exec_host`.
     pub cores: IndexSet,
     pub memory: Size,
+    /// The numbers of the GPUs that are attached to it.
+    #[serde(default, skip_serializing_if = "IndexSet::is_empty")]
+    pub gpus: IndexSet,
 }
 
 /// What a run holds on one node.
@@ -20,6 +25,8 @@ pub struct Slice {
     pub node: NodeName,
     /// Slot numbers on that node.
     pub cores: IndexSet,
+    #[serde(default, skip_serializing_if = "IndexSet::is_empty")]
+    pub gpus: IndexSet,
     /// Whether a slot is a thread, numbered as the kernel does, rather than a core.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub threads: bool,
@@ -103,6 +110,12 @@ impl Outcome {
     pub const BAD_DIRECTORY: i32 = -2;
     pub const BAD_COMMAND: i32 = -8;
     pub const BAD_OUTPUT: i32 = -9;
+    pub const BAD_PROLOGUE: i32 = -14;
+
+    /// Adds something that the job's owner should know, and that changes nothing of the result.
+    pub fn add_note(&mut self, note: &str) {
+        self.message.extend([if self.message.is_empty() { "" } else { "; " }, note]);
+    }
 
     /// An outcome with the exit status that Torque gives its cause.
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
@@ -129,11 +142,22 @@ impl Outcome {
 pub enum RunState {
     Preparing,
     /// The node holds the run's share, and waits for the order to start or to let go.
-    Prepared,
-    Running {
-        session: i32,
+    /// `address` is where it takes the job's tasks.
+    Prepared { address: SocketAddr },
+    Running { address: SocketAddr, session: i32,
         usage: Usage,
     },
     /// No process of the run remains on the node.
     Ended(Outcome),
+}
+
+/// One exchange with an interactive job's terminal. Offsets count bytes from its start.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct TerminalRequest {
+    pub rows: u16,
+    pub columns: u16,
+    pub input_offset: u64,
+    pub input: Vec<u8>,
+    /// If set, waits a while for output from here on, and confirms what came before.
+    pub output_offset: Option<u64>,
 }

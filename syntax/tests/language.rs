@@ -116,11 +116,12 @@ fn refusals_name_the_value_and_the_fix() {
         "-p 5000",
         "-S bash",
         "-W depend=before:3",
-        "-W stagein=a@h:b",
+        "-W stagein=a:b",
+        "-W sandbox=PRIVATE",
         "-v =1",
         "-N 'open",
         "–l nodes=2",
-        "-I",
+        "-X",
         "-Z",
     ]
     .map(|options| {
@@ -132,9 +133,9 @@ fn refusals_name_the_value_and_the_fix() {
 
 #[test]
 fn what_has_no_effect_is_warned_of() {
-    let script = "#PBS -l qos=high,select=1:arch=x86 -m e stray\n#PBS -V\nset -e\n#PBS -q late\n";
+    let script = "#PBS -l qos=high,select=1:arch=x86 -c s stray\n#PBS -V\nset -e\n#PBS -q late\n";
     insta::assert_snapshot!(read(script).unwrap().2.join("\n"), @r#"
-    -m e: no mail is sent
+    -c s: no checkpoints are taken
     line 1: "stray" belongs to no option and has no effect
     line 4: #PBS lines after the first command (line 3) have no effect
     -V has no effect in a manifest; use spec.env

@@ -36,7 +36,7 @@ fn the_textbook_smoke_test() {
         "exit_status = 0",
         "resources_used.walltime = 00:00:0",
         "exec_host = n1/0",
-        "warnings = -m e: no mail is sent",
+        "warnings = no mail is sent",
     ] {
         assert_has(&full, line);
     }

@@ -221,7 +221,7 @@ pub fn static_cpu_manager_is_followed_on(pbs: &Sandbox, node: &str, reserved: &s
 
 /// Expects the job `granted` to be running there, and a core to spare.
 pub fn guaranteed_pod_stays_pinned_on(pbs: &Sandbox, node: &str) {
-    let whole = json!({"cpu": "2", "memory": "64Mi"});
+    let whole = json!({"cpu": "1", "memory": "64Mi"});
     run_pod(
         pbs,
         "pinned",
@@ -233,7 +233,7 @@ pub fn guaranteed_pod_stays_pinned_on(pbs: &Sandbox, node: &str) {
     hold(pbs, "another", json!({"resources": {"host": node}}));
     assert_apart(pbs, node, "another", &["pinned", "early"]);
     assert_apart(pbs, node, "granted", &["pinned"]);
-    assert_eq!((pinned.len(), cpus_of_pod(pbs, node, "pinned")), (2, pinned));
+    assert_eq!((pinned.len(), cpus_of_pod(pbs, node, "pinned")), (1, pinned));
     pbs.sh("kubectl delete pbsjob granted another; kubectl delete pod pinned early");
 }
 

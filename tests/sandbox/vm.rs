@@ -51,7 +51,7 @@ fn on_a_host_with_systemd_and_cgroup_v2() {
     pbs.await_phase("local", "Succeeded");
     assert_eq!(
         output("local", "qsub"),
-        "4-7 1\nN1=\nunlimited\nkubepbs.slice/kube-pbs.service/jobs\n/var/lib/kube-pbs/bin/qsub"
+        "4-7 1\nN1=\nunlimited\nkubepbs.slice/kube-pbs.service/jobs\n/var/lib/kube-pbs/bin/in-job/qsub"
     );
 
     pbs.on_node("n2", "systemctl daemon-reload; touch /var/lib/home/ann/reloaded");

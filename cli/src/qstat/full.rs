@@ -98,6 +98,9 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
     list.add_some("depend", options.depend.as_ref());
     list.add_some("Error_Path", path(Stream::Error));
     list.add_some("exec_host", status.exec_host.as_ref());
+    let slices = status.runs.iter().filter(|_| status.array.is_none()).flat_map(|run| &run.nodes).map(|placement| &placement.slice);
+    let gpus = slices.flat_map(|slice| slice.gpus.iter().map(|gpu| format!("{}-gpu/{gpu}", slice.node)));
+    list.add_some("exec_gpus", gpus.reduce(|all, next| all + "+" + &next));
     list.add_some("group_list", options.group.as_ref());
     list.add(
         "Hold_Types",
@@ -124,7 +127,8 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
             Some(Keep::Neither) | None => "n",
         },
     );
-    list.add("Mail_Points", "n");
+    list.add("Mail_Points", options.mail_points.as_deref().unwrap_or("a"));
+    list.add_some("Mail_Users", options.mail_users.as_ref());
     list.add("mtime", time(status.finished_at.or(status.started_at).unwrap_or(job.created_at)));
     list.add_some("Output_Path", path(Stream::Output));
     list.add("Priority", options.priority.unwrap_or(0));
@@ -134,6 +138,8 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
     list.add("Resource_List.nodect", job.node_count);
     list.add_some("session_id", job.session.filter(|session| *session > 0));
     list.add_some("Shell_Path_List", options.shell.as_ref());
+    list.add_some("stagein", options.stage_in.as_ref());
+    list.add_some("stageout", options.stage_out.as_ref());
     list.add_some("Variable_List", variables(job));
     list.add("euser", &job.owner);
     list.add("queue_type", "E");

@@ -91,6 +91,11 @@ pub struct Job {
     pub runs: BTreeMap<u32, Run>,
     pub attempts: u32,
     pub preemptions: u32,
+    /// Why a node last turned the job down, and how many prologues in a row have.
+    pub setback: Option<String>,
+    pub failed_prologues: u32,
+    /// Whether a script of the job is known to have started.
+    pub has_begun: bool,
     pub started_at: Option<Timestamp>,
     pub exec_host: Option<String>,
     pub output_hosts: Vec<NodeName>,
@@ -138,6 +143,9 @@ impl Job {
             runs: status.runs.iter().map(|run| (run.attempt, Run::resumed(run.clone()))).collect(),
             attempts: status.attempts,
             preemptions: status.preemptions,
+            setback: None,
+            failed_prologues: 0,
+            has_begun: status.usage.is_some(),
             started_at: status.started_at,
             exec_host: status.exec_host,
             output_hosts: status.output_hosts,
@@ -254,6 +262,9 @@ impl Job {
             id: self.id_of(index),
             run_as,
             options: self.options.clone(),
+            submit_host: self.submission.as_ref().and_then(|submission| submission.host.clone()),
+            umask: self.terms.as_ref().map_or(0o077, |terms| terms.umask),
+            is_rerun: self.preemptions > 0,
         })
     }
 

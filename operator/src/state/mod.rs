@@ -8,8 +8,10 @@ mod admission;
 mod ballast;
 mod cancellation;
 mod dependencies;
+mod files;
 mod guests;
 mod job;
+mod mail;
 mod nodes;
 mod pods;
 mod retention;
@@ -34,6 +36,8 @@ pub use admission::{Guard, Secret};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
+pub use files::{Place, Reach};
+pub use mail::Mail;
 pub use nodes::Connection;
 use pbs_crds::{
     JobCounts, PbsJob, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsServer, PbsServerSpec,
@@ -72,6 +76,8 @@ pub enum Effect {
         node_uid: String,
         requests: Requests,
     },
+    /// With the job, which gets an Event if the mail cannot be sent.
+    Mail(Box<ObjectReference>, Mail),
     DeleteBallast(String),
     /// Put the taint of a dedicated node on, or take it off.
     Taint(NodeName, bool),

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use kube::Resource;
-use pbs_crds::{Mode, NodeFacts, NodeTemplate, PbsNode, SlotKind};
-use pbs_protocol::{FenceState, Hello, Order, PodReport};
+use pbs_crds::{Gpu, HealthChecks, Mode, NodeFacts, NodeTemplate, PbsNode, SlotKind};
+use pbs_protocol::{FenceState, Hello, NodeSetup, Order, HostReport};
 use pbs_scheduler::Share;
 use pbs_syntax::{Cause, IndexSet, NodeName, Outcome, RunId, RunState, Size, Slice, Stop};
 use tokio::sync::mpsc::UnboundedSender;
@@ -18,6 +18,8 @@ use super::{
 
 /// After a launch fails through a node's own fault, other nodes get the jobs for this long.
 const REST: SignedDuration = SignedDuration::from_secs(5);
+const LONG_REST: SignedDuration = SignedDuration::from_mins(10);
+const FAILURES_IN_A_ROW: usize = 4;
 /// How long agents have to find a new operator before their nodes are written down as down.
 const RECONNECT_GRACE: SignedDuration = SignedDuration::from_secs(5);
 
@@ -37,12 +39,18 @@ pub struct NodeEntry {
     pub incarnation: String,
     pub is_shared: bool,
     pub tenancy: Tenancy,
-    pub pod_report: PodReport,
+    pub host_report: HostReport,
     /// The limit on its jobs' memory that the agent has been given.
     memory_limit: u64,
     /// Every run that may have processes here, including those of deleted jobs.
     pub holds: BTreeMap<RunId, Slice>,
     resting_until: Option<Timestamp>,
+    /// The jobs and users whose launches have failed here since one last succeeded.
+    failures: BTreeSet<String>,
+    /// Why it is out of service until its rest is over.
+    disgrace: Option<String>,
+    /// The checks that its agent has been given.
+    checks: Option<(HealthChecks, Option<String>)>,
 }
 
 impl NodeEntry {
@@ -53,6 +61,28 @@ impl NodeEntry {
                 .machine
                 .as_ref()
                 .is_some_and(|machine| machine.is_open || self.connection.is_some())
+    }
+
+    /// Why the node has taken itself out of service, if it has.
+    pub fn trouble(&self) -> Option<&str> {
+        self.host_report.trouble.as_deref().or(self.disgrace.as_deref().filter(|_| self.resting_until.is_some()))
+    }
+
+    pub fn gpus(&self) -> &[Gpu] {
+        self.template.as_ref().and_then(|template| template.gpus.as_deref()).or(self.facts.as_ref().map(|facts| &facts.gpus[..])).unwrap_or_default()
+    }
+
+    pub fn setup(&self, shared_paths: &[String], is_alone: bool) -> NodeSetup {
+        let template = self.template.as_ref();
+        let address = self.machine.as_ref().and_then(|machine| machine.address).filter(|_| !is_alone);
+        NodeSetup {
+            address: address.unwrap_or(std::net::Ipv4Addr::LOCALHOST.into()),
+            gpu_devices: self.gpus().iter().map(|gpu| gpu.device.clone()).collect(),
+            scratch_dir: template.and_then(|template| template.scratch_dir.clone()),
+            script_dir: template.and_then(|template| template.script_dir.clone()),
+            script_timeout: template.and_then(|template| template.script_timeout),
+            shared_paths: shared_paths.to_vec(),
+        }
     }
 
     pub fn has_thread_slots(&self) -> bool {
@@ -123,7 +153,7 @@ impl State {
         if let Some(template) = node.template.as_mut().filter(|_| node.is_shared) {
             // Pods must have somewhere to run. The static CPU manager sees to that, with cores of its choice.
             template.reserved_cores = node
-                .pod_report
+                .host_report
                 .grants
                 .is_none()
                 .then(|| template.reserved_cores.unwrap_or(0).max(1));
@@ -153,9 +183,21 @@ impl State {
         books.available = node.connection.is_some()
             && node.resting_until.is_none()
             && !node.is_offline()
-            && !is_changing_over;
+            && !is_changing_over && node.trouble().is_none();
         (books.share, books.ceiling, books.kept_cores) = (None, None, 0);
-        books.offer(offer.unwrap_or_default());
+        let mut domains = offer.unwrap_or_default();
+        // Kubernetes hands out the GPUs that it knows of, and ballast cannot say which one it wants.
+        let are_for_pods = node.is_shared && node.machine.as_ref().is_some_and(|machine| machine.gives_gpus_to_pods);
+        for (number, gpu) in (0..).zip(node.gpus()).filter(|_| !are_for_pods) {
+            let position = (gpu.numa_node.unwrap_or(0) as usize).min(domains.len().saturating_sub(1));
+            domains.get_mut(position).into_iter().for_each(|domain| domain.gpus.insert(number));
+        }
+        books.offer(domains);
+        let checks = (template.health.unwrap_or_default(), template.scratch_dir);
+        if let Some(connection) = node.connection.as_ref().filter(|_| node.checks.as_ref() != Some(&checks)) {
+            let _ = connection.send(Order::Examine(checks.0.clone(), checks.1.clone()));
+            node.checks = Some(checks);
+        }
         if node.is_shared {
             let threads: u64 =
                 node.facts.iter().flat_map(|facts| &facts.cores).map(IndexSet::len).sum();
@@ -178,7 +220,9 @@ impl State {
         let node = self.nodes.entry(name.clone()).or_default();
         (node.connection, node.facts, node.incarnation) =
             (Some(connection), Some(hello.facts), hello.incarnation.clone());
-        (node.pod_report, node.memory_limit) = (hello.pods, 0);
+        (node.host_report, node.memory_limit, node.checks) = (hello.host, 0, None);
+        // Restarting its agent is how an administrator says that a node has been mended.
+        node.resting_until = None;
         let reported: BTreeSet<_> = hello.runs.iter().map(|run| run.id).collect();
         let untraced: Vec<_> =
             node.holds.keys().filter(|id| !reported.contains(id)).copied().collect();
@@ -208,7 +252,7 @@ impl State {
                 .get_mut(&run.id.job)
                 .map(|job| job.runs.get_mut(&run.id.attempt).and_then(|known| known.peer_mut(name)))
             {
-                Some(Some(peer)) => peer.told_to_stop = false,
+                Some(Some(peer)) => (peer.told_to_start, peer.told_to_stop) = (false, false),
                 None if is_live => _ = self.send(name, Order::Stop(run.id, deleted())),
                 _ => {}
             }
@@ -241,12 +285,15 @@ impl State {
         }
     }
 
-    pub fn pods_reported(&mut self, name: &NodeName, connection: &Connection, report: PodReport) {
+    pub fn host_reported(&mut self, name: &NodeName, connection: &Connection, report: HostReport) {
         if self.is_current(name, connection) {
             if let Some(FenceState::Open(cause)) = &report.fence {
                 self.warn_about_node(name, "FenceOpen", cause);
             }
-            self.nodes.entry(name.clone()).or_default().pod_report = report;
+            let old = std::mem::replace(&mut self.nodes.entry(name.clone()).or_default().host_report, report.clone());
+            if let Some(trouble) = report.trouble.filter(|_| old.trouble.is_none()) {
+                self.warn_about_node(name, "Unhealthy", &trouble);
+            }
             self.update_node(name);
         }
     }
@@ -297,20 +344,33 @@ impl State {
         true
     }
 
-    pub(super) fn rest_node(&mut self, name: &NodeName, cause: &str) {
-        self.nodes.entry(name.clone()).or_default().resting_until = Some(self.now + REST);
-        self.warn_about_node(
-            name,
-            "LaunchDeclined",
-            &format!("a job could not start here and was requeued: {cause}"),
-        );
+    /// Rests a node that has turned a launch down, and for long one that fails launch after launch.
+    pub(super) fn judge_node(&mut self, name: &NodeName, run: RunId, outcome: &Outcome) {
+        let owner = self.jobs.get(&run.job).map(|job| job.owner().to_owned()).unwrap_or_default();
+        let node = self.nodes.entry(name.clone()).or_default();
+        // One job, or one user's bad jobs, must not be able to take a node out.
+        let is_new_evidence = match outcome.cause {
+            Cause::NotStarted if outcome.message.is_empty() => return,
+            Cause::NotStarted => node.failures.insert(run.job.to_string()),
+            Cause::LaunchFailed => node.failures.insert(owner),
+            _ => return node.failures.clear(),
+        };
+        if is_new_evidence && node.failures.len() >= FAILURES_IN_A_ROW {
+            let cause = format!("launch after launch has failed, the last because {}", outcome.message);
+            node.failures.clear();
+            (node.resting_until, node.disgrace) = (Some(self.now + LONG_REST), Some(cause.clone()));
+            self.warn_about_node(name, "LaunchesFailing", &cause);
+        } else if outcome.cause == Cause::NotStarted {
+            node.resting_until = node.resting_until.max(Some(self.now + REST));
+            self.warn_about_node(name, "LaunchDeclined", &format!("a job could not start here and was requeued: {}", outcome.message));
+        }
         self.update_node(name);
     }
 
     pub(super) fn resume_nodes(&mut self) {
         let now = self.now;
         let rested = |(name, node): (&NodeName, &mut NodeEntry)| {
-            node.resting_until.take_if(|until| *until <= now).map(|_| name.clone())
+            node.resting_until.take_if(|until| *until <= now).inspect(|_| node.disgrace = None).map(|_| name.clone())
         };
         for name in self.nodes.iter_mut().filter_map(rested).collect::<Vec<_>>() {
             self.update_node(&name);

@@ -1,10 +1,12 @@
 //! The life of a run: booked, committed, prepared on every node, started, ended on every node.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use pbs_crds::{Placement, Reason, RunStatus};
-use pbs_protocol::{Launch, Order, ScriptLaunch};
+use pbs_protocol::{Launch, Order, RunTerms};
 use pbs_syntax::{
-    Cause, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage, exec_host,
+    Cause, IndexSet, NodeName, Outcome, RunId, RunState, Size, Slice, Stop, Usage, exec_host,
 };
 use uuid::Uuid;
 
@@ -14,6 +16,7 @@ use super::{
 };
 
 const DEFAULT_KILL_DELAY: u32 = 2;
+const PROLOGUE_TRIES: u32 = 3;
 /// Enough to find any element's output on a cluster with a shared file system, or a small one.
 const MOST_OUTPUT_HOSTS: usize = 256;
 
@@ -22,14 +25,15 @@ pub struct Run {
     /// `None` until the run is in the stored status; until then no node knows of it.
     /// After that, what each of `status.nodes` last said.
     pub peers: Option<Vec<Peer>>,
-    /// Why it must give way to a pod, if it must.
-    preemption: Option<String>,
+    /// Why the operator ends it, other than for a cancellation.
+    order: Option<Stop>,
 }
 
 #[derive(Clone)]
 pub struct Peer {
     pub state: RunState,
-    /// Whether the order to stop has gone out on the node's present connection.
+    /// Whether these orders have gone out on the node's present connection.
+    pub told_to_start: bool,
     pub told_to_stop: bool,
 }
 
@@ -37,8 +41,8 @@ impl Run {
     /// A run that is in the stored status, and so may be anywhere in its life.
     pub fn resumed(status: RunStatus) -> Self {
         let peers =
-            vec![Peer { state: RunState::Preparing, told_to_stop: false }; status.nodes.len()];
-        Self { status, peers: Some(peers), preemption: None }
+            vec![Peer { state: RunState::Preparing, told_to_start: false, told_to_stop: false }; status.nodes.len()];
+        Self { status, peers: Some(peers), order: None }
     }
 
     pub fn node_names(&self) -> impl Iterator<Item = &NodeName> {
@@ -60,25 +64,32 @@ impl Run {
         })
     }
 
-    /// The session and usage that the first node last reported.
+    /// The script's session, and what the run has used on all its nodes, while the script runs.
     pub fn progress(&self) -> Option<(i32, Usage)> {
         match self.peers.as_ref()?.first()?.state {
-            RunState::Running { session, usage } => Some((session, usage)),
+            RunState::Running { session, .. } => Some((session, self.usage())),
             _ => None,
         }
+    }
+
+    fn usage(&self) -> Usage {
+        let each = self.peers.iter().flatten().filter_map(|peer| match &peer.state {
+            RunState::Running { usage, .. } | RunState::Ended(Outcome { usage, .. }) => Some(*usage),
+            RunState::Preparing | RunState::Prepared { .. } => None,
+        });
+        let add = |sum: Usage, node: Usage| Usage { cput: sum.cput.saturating_add(node.cput), mem: Size(sum.mem.0.saturating_add(node.mem.0)), ..sum };
+        each.reduce(add).unwrap_or_default()
     }
 
     /// A run is on all its nodes or on none, so its end on one ends it on the others.
     pub fn reason_to_stop(&self) -> Option<Stop> {
         let cancelled =
             self.status.cancelled.clone().map(|message| Stop { cause: Cause::Cancelled, message });
-        let preempted =
-            || self.preemption.clone().map(|message| Stop { cause: Cause::Preempted, message });
-        cancelled.or_else(preempted).or_else(|| {
+        cancelled.or(self.order.clone()).or_else(|| {
             let (node, outcome) = self.outcomes().next()?;
-            Some(Stop {
-                cause: Cause::Lost,
-                message: format!("the job lost its place on {node}: {}", outcome.message),
+            Some(match outcome.cause {
+                cause @ (Cause::Memory | Cause::CpuTime | Cause::Walltime) => Stop { cause, message: outcome.message.clone() },
+                _ => Stop { cause: Cause::Lost, message: format!("the job lost its place on {node}: {}", outcome.message) },
             })
         })
     }
@@ -95,10 +106,12 @@ impl Run {
             (Cause::NotStarted, None) => {
                 outcomes.find(|outcome| outcome.cause == Cause::LaunchFailed)?
             }
+            // A rank that the kernel killed ends the script before its node can say why.
+            (Cause::Exited, _) => outcomes.find(|outcome| outcome.cause == Cause::Memory).unwrap_or(first),
             _ => first,
         };
         let because = |reason| Remark::new(reason, &outcome.message);
-        let remark = match (outcome.cause, outcome.exit_status) {
+        let mut remark = match (outcome.cause, outcome.exit_status) {
             (Cause::Exited, Some(0)) => Remark::new(Reason::Completed, "exited with status 0"),
             (Cause::Exited, Some(status @ 257..)) => {
                 Remark::new(Reason::NonZeroExit, format!("killed by signal {}", status - 256))
@@ -115,6 +128,9 @@ impl Run {
             (Cause::LaunchFailed, _) => because(Reason::LaunchFailed),
             (Cause::Lost | Cause::NotStarted, _) => because(Reason::Lost),
         };
+        if outcome.cause == Cause::Exited && !outcome.message.is_empty() {
+            remark.comment.extend(["; ", &outcome.message]);
+        }
         let at = outcome.ended_at.and_then(|second| Timestamp::from_second(second).ok());
         Some(Ending {
             remark,
@@ -138,11 +154,12 @@ impl Job {
     }
 
     fn account_for(&mut self, run: &Run) {
-        let Some((node, outcome)) = run.outcomes().next() else { return };
+        let Some((node, _)) = run.outcomes().next() else { return };
+        let usage = run.usage();
         let total = self.usage.get_or_insert_default();
-        total.walltime = total.walltime.saturating_add(outcome.usage.walltime);
-        total.cput = total.cput.saturating_add(outcome.usage.cput);
-        total.mem = total.mem.max(outcome.usage.mem);
+        total.walltime = total.walltime.saturating_add(usage.walltime);
+        total.cput = total.cput.saturating_add(usage.cput);
+        total.mem = total.mem.max(usage.mem);
         if self.output_hosts.len() < MOST_OUTPUT_HOSTS && !self.output_hosts.contains(node) {
             self.output_hosts.push(node.clone());
         }
@@ -183,7 +200,7 @@ impl State {
         let index = job.is_array().then_some(index);
         let status =
             RunStatus { attempt: id.attempt, index, started_at: self.now, nodes, cancelled: None };
-        job.runs.insert(id.attempt, Run { status, peers: None, preemption: None });
+        job.runs.insert(id.attempt, Run { status, peers: None, order: None });
         job.must_write = true;
         self.touch(uid);
     }
@@ -197,52 +214,32 @@ impl State {
         let Some(terms) = &job.terms else { return };
 
         let queue = job.queue.as_ref().and_then(|name| self.queues.get(name));
-        let kill_delay = job
-            .options
-            .kill_delay
-            .or(queue.and_then(|queue| queue.spec.kill_delay))
-            .or(self.settings.kill_delay);
-        let mut script = Some(ScriptLaunch {
-            ranks: status
-                .nodes
-                .iter()
-                .map(|placement| (placement.slice.node.clone(), placement.slice.ranks))
-                .collect(),
+        let kill_delay = job.options.kill_delay.or(queue.and_then(|queue| queue.spec.kill_delay)).or(self.settings.kill_delay);
+        let terms = Arc::new(RunTerms {
+            slices: status.nodes.iter().map(|placement| placement.slice.clone()).collect(),
             limits: terms.request.limits.clone(),
             kill_delay: kill_delay.unwrap_or(DEFAULT_KILL_DELAY),
-            umask: terms.umask,
-            is_rerun: job.preemptions > 0,
             cores_per_node: terms.request.chunks[0].cores,
             threads: terms.request.chunks[0].threads,
-            alone: status.nodes.len() == 1,
         });
         let context = job.context(status.index, &self.settings.system_users, &self.guests);
         let acl_groups = queue.map(|queue| queue.spec.acl_groups.clone()).unwrap_or_default();
+        let secret = self.secret.sign(&("tasks", id));
 
-        let mut unsent = Vec::new();
-        for Placement { slice, incarnation } in status.nodes {
-            let node = slice.node.clone();
+        let send = |(position, Placement { slice, incarnation }): (usize, &Placement)| {
+            let name = &slice.node;
             let Some(job) = context.clone() else {
-                unsent.push((
-                    node,
-                    Outcome::new(Cause::LaunchFailed, "the namespace of the job's guest is gone"),
-                ));
-                continue;
+                return Some((name.clone(), Outcome::new(Cause::LaunchFailed, "the namespace of the job's guest is gone")));
             };
-            let launch = Launch {
-                run: id,
-                job,
-                slice,
-
-                acl_groups: acl_groups.clone(),
-                script: script.take(),
-            };
-            let is_wanted = status.cancelled.is_none()
-                && self.nodes.get(&node).is_some_and(|node| node.incarnation == incarnation);
-            if !(is_wanted && self.send(&node, Order::Prepare(Box::new(launch)))) {
-                unsent.push((node, Outcome::new(Cause::NotStarted, "")));
-            }
-        }
+            let node = self.nodes.get(name).filter(|node| status.cancelled.is_none() && node.incarnation == *incarnation);
+            let is_sent = node.is_some_and(|node| {
+                let setup = node.setup(&self.settings.shared_paths, terms.slices.len() == 1);
+                let (slice, acl_groups, secret, terms) = (slice.clone(), acl_groups.clone(), secret.clone(), terms.clone());
+                self.send(name, Order::Prepare(Box::new(Launch { run: id, job, slice, position, acl_groups, secret, terms, setup })))
+            });
+            (!is_sent).then(|| (name.clone(), Outcome::new(Cause::NotStarted, "")))
+        };
+        let unsent: Vec<_> = status.nodes.iter().enumerate().filter_map(send).collect();
         for (node, outcome) in unsent {
             self.run_changed(&node, id, RunState::Ended(outcome));
         }
@@ -252,10 +249,8 @@ impl State {
     pub(super) fn run_changed(&mut self, node: &NodeName, id: RunId, state: RunState) {
         if let RunState::Ended(outcome) = &state
             && self.release(node, id)
-            && outcome.cause == Cause::NotStarted
-            && !outcome.message.is_empty()
         {
-            self.rest_node(node, &outcome.message);
+            self.judge_node(node, id, outcome);
         }
         let job = self.jobs.get_mut(&id.job);
         let is_unstored = job.as_ref().is_some_and(|job| {
@@ -264,7 +259,11 @@ impl State {
         match job.and_then(|job| job.runs.get_mut(&id.attempt)?.peer_mut(node)) {
             Some(Peer { state: RunState::Ended(_), .. }) => {}
             Some(peer) => {
+                let has_begun = !matches!(peer.state, RunState::Running { .. }) && matches!(state, RunState::Running { session: 1.., usage, .. } if usage == Usage::default());
                 peer.state = state;
+                if has_begun && self.jobs.get_mut(&id.job).is_some_and(|job| !std::mem::replace(&mut job.has_begun, true)) {
+                    self.mail_begin(id.job);
+                }
                 self.advance(id);
             }
             None if matches!(state, RunState::Ended(_)) && !is_unstored => {
@@ -276,16 +275,25 @@ impl State {
 
     /// Gives whatever order the run's nodes now need, or concludes it.
     fn advance(&mut self, id: RunId) {
-        let Some(run) = self.jobs.get_mut(&id.job).and_then(|job| job.runs.get_mut(&id.attempt))
-        else {
-            return;
-        };
+        let Some(job) = self.jobs.get_mut(&id.job) else { return };
+        let Some(run) = job.runs.get_mut(&id.attempt) else { return };
         if run.outcomes().count() == run.status.nodes.len() {
             return self.conclude(id);
         }
+        // Each node holds its own part to the limit; only here are they added up.
+        let used = run.usage().cput;
+        if let Some(limit) = job.terms.as_ref().and_then(|terms| terms.request.limits.cpu_time).filter(|limit| used >= *limit) {
+            run.order.get_or_insert(Stop { cause: Cause::CpuTime, message: format!("cput {} exceeded limit {}", used.0, limit.0) });
+        }
         let stop = run.reason_to_stop();
         let Some(peers) = &mut run.peers else { return };
-        let all_prepared = peers.iter().all(|peer| peer.state == RunState::Prepared);
+        let address_of = |(placement, peer): (&Placement, &Peer)| match peer.state {
+            RunState::Prepared { address } | RunState::Running { address, .. } => Some((placement.slice.node.clone(), address)),
+            RunState::Preparing | RunState::Ended(_) => None,
+        };
+        let awaits_start = |peer: &Peer| !peer.told_to_start && matches!(peer.state, RunState::Prepared { .. });
+        let addresses = peers.iter().any(awaits_start).then(|| run.status.nodes.iter().zip(&*peers).map(address_of).collect::<Option<Vec<_>>>());
+        let addresses = addresses.flatten().map(Arc::new);
         let mut orders = Vec::new();
         for (placement, peer) in run.status.nodes.iter().zip(peers) {
             match &stop {
@@ -293,8 +301,9 @@ impl State {
                     peer.told_to_stop = true;
                     orders.push((placement.slice.node.clone(), Order::Stop(id, stop.clone())));
                 }
-                None if all_prepared && orders.is_empty() => {
-                    orders.push((placement.slice.node.clone(), Order::Start(id)))
+                None if let Some(addresses) = addresses.clone().filter(|_| awaits_start(peer)) => {
+                    peer.told_to_start = true;
+                    orders.push((placement.slice.node.clone(), Order::Start(id, addresses)));
                 }
                 _ => {}
             }
@@ -306,7 +315,17 @@ impl State {
         let Some(job) = self.jobs.get_mut(&id.job) else { return };
         let Some(run) = job.runs.remove(&id.attempt) else { return };
         job.stored.concluded.push((id.attempt, run.node_names().cloned().collect()));
-        match run.verdict(job.options.rerunnable != Some(false), self.now) {
+        let setback = run.outcomes().map(|(_, outcome)| outcome).find(|outcome| outcome.cause == Cause::NotStarted && !outcome.message.is_empty());
+        job.setback = setback.map(|outcome| outcome.message.clone());
+        let prologue = setback.filter(|outcome| outcome.exit_status == Some(Outcome::BAD_PROLOGUE));
+        job.failed_prologues = if prologue.is_some() { job.failed_prologues + 1 } else { 0 };
+        let given_up = prologue.filter(|_| job.failed_prologues >= PROLOGUE_TRIES).map(|outcome| Ending {
+            remark: Remark::new(Reason::LaunchFailed, format!("{}; tried {PROLOGUE_TRIES} times", outcome.message)),
+            exit_status: outcome.exit_status,
+            at: self.now,
+        });
+        let is_rerunnable = job.options.rerunnable != Some(false) && !job.options.interactive;
+        match run.verdict(is_rerunnable, self.now).or(given_up) {
             None => job.requeue(&run),
             Some(ending) => {
                 job.account_for(&run);
@@ -320,7 +339,7 @@ impl State {
     pub(super) fn preempt(&mut self, id: RunId, cause: String) {
         if let Some(run) = self.jobs.get_mut(&id.job).and_then(|job| job.runs.get_mut(&id.attempt))
         {
-            run.preemption = Some(cause);
+            run.order = Some(Stop { cause: Cause::Preempted, message: cause });
             self.advance(id);
         }
     }

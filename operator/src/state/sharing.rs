@@ -78,7 +78,7 @@ impl NodeEntry {
 
     /// Under the static CPU manager, the slots that the kubelet has granted to these blocks.
     pub fn granted<'a>(&self, blocks: impl Iterator<Item = &'a Block>) -> Option<IndexSet> {
-        let grants = self.pod_report.grants.as_ref()?;
+        let grants = self.host_report.grants.as_ref()?;
         let cpus: IndexSet = blocks
             .filter_map(|block| grants.get(block.uid.as_ref()?))
             .flat_map(IndexSet::iter)

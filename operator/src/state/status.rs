@@ -98,7 +98,11 @@ impl State {
         }
         let waiting = job.candidate().map(|candidate| reasons.of(self, &candidate));
         if job.runs.is_empty() {
-            return (Phase::Queued, waiting);
+            let with_setback = |remark: Remark| match &job.setback {
+                Some(setback) => Remark::new(remark.reason, format!("{}; requeued because {setback}", remark.comment)),
+                None => remark,
+            };
+            return (Phase::Queued, waiting.map(with_setback));
         }
         let is_exiting = waiting.is_none()
             && job
@@ -157,8 +161,7 @@ impl State {
                 .warnings
                 .iter()
                 .take(MOST_WARNINGS)
-                .map(|warning| abridged(warning))
-                .collect(),
+                .map(|warning| abridged(warning)).chain(self.mail_warning(job)).collect(),
             conditions,
             queue: job.queue.clone(),
             defaults: job.defaults.clone(),

@@ -34,7 +34,7 @@ impl State {
         let (is_up, is_new) = (node.connection.is_some(), node.facts.is_none());
         let flags = [
             (is_new, "preparing"),
-            (!is_up && !is_new, "down"),
+            (!is_up && !is_new || node.trouble().is_some(), "down"),
             (node.is_offline(), "offline"),
             (np > 0 && free == 0, "job-exclusive"),
         ];
@@ -44,6 +44,7 @@ impl State {
             Some(problem) => ("BadSetting", problem.as_str()),
             None if is_new => ("Preparing", "waiting for the node agent's first report"),
             None if !is_up => ("Down", "the node agent is not connected"),
+            None if let Some(trouble) = node.trouble() => ("Unhealthy", trouble),
             None if node.machine.as_ref().is_some_and(|machine| machine.is_cordoned) => {
                 ("Cordoned", "the Node is cordoned")
             }
@@ -51,8 +52,8 @@ impl State {
         };
         let stored = node.object.as_ref().and_then(|object| object.status.as_ref());
         let ready =
-            Condition::new("Ready", is_up && node.problem.is_none(), reason, message, self.now);
-        let fenced = node.pod_report.fence.as_ref().filter(|_| node.is_shared).map(|fence| {
+            Condition::new("Ready", is_up && node.problem.is_none() && node.trouble().is_none(), reason, message, self.now);
+        let fenced = node.host_report.fence.as_ref().filter(|_| node.is_shared).map(|fence| {
             let (reason, message) = match fence {
                 FenceState::Partition => ("Partition", "the jobs' cores are a cpuset partition"),
                 FenceState::NarrowedPods => {
@@ -84,6 +85,7 @@ impl State {
                 .filter(|name| !name.is_empty()),
             properties: books.map(|books| books.properties.clone()).unwrap_or_default(),
             np,
+            gpus: books.map_or(0, |books| books.gpus()),
             used: np - free,
             memory: books.map(|books| books.memory()).unwrap_or_default(),
             facts: node.facts.clone(),

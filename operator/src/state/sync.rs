@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use pbs_crds::{PbsJob, PbsJobStatus, Phase, Reason, Submission};
 use pbs_protocol::Order;
@@ -36,6 +37,10 @@ impl ObjectKey {
             namespace: metadata.namespace.clone()?,
             name: metadata.name.clone()?,
         })
+    }
+
+    pub fn reference(&self) -> ObjectReference {
+        self.shell().object_ref(&())
     }
 
     /// An object with nothing but this identity.
@@ -233,9 +238,9 @@ impl State {
                 _ = self.send(node, Order::Forget(RunId { job: uid, attempt: *attempt }))
             });
         }
-        if job.user.is_none() {
-            self.nodes.keys().for_each(|node| _ = self.send(node, Order::DiscardOutput(uid)));
-        }
+        // A node that is down, or has more of an array's than these lists name, is told when it next connects.
+        let hosts = job.output_hosts.iter().chain(job.runs.values().filter_map(|run| run.node_names().next()));
+        hosts.for_each(|node| _ = self.send(node, Order::DiscardOutput(uid)));
         self.reconsider_outside();
     }
 
@@ -288,7 +293,8 @@ impl State {
             job.stored.concluded.extract_if(.., |(attempt, _)| !stored.contains(attempt)).collect();
 
         let status = &job.stored.status;
-        if !had_ended && status.finished_at.is_some() {
+        let has_just_ended = !had_ended && status.finished_at.is_some();
+        if has_just_ended {
             self.retention.job_ended(job);
             // Scripts exit non-zero all the time, and a `qsub` user never looks at Events.
             let is_routine = job.submission.is_some()
@@ -296,9 +302,12 @@ impl State {
             if let (Some(Phase::Failed), Some(reason), Some(comment), false) =
                 (status.phase, status.reason, status.comment.clone(), is_routine)
             {
-                let about = job.key.shell().object_ref(&());
+                let about = job.key.reference();
                 self.warn(about, format!("{reason:?}"), comment);
             }
+        }
+        if has_just_ended {
+            self.mail_end(uid);
         }
         unsent.into_iter().for_each(|id| self.launch(id));
         for (attempt, nodes) in safe {
@@ -360,7 +369,7 @@ impl State {
         job.stored.parked_until = Some(self.instant + PARKED_FOR);
         let unsent: Vec<_> = job.runs.extract_if(.., |_, run| run.peers.is_none()).collect();
         unsent.iter().for_each(|(_, run)| job.requeue(run));
-        let about = job.key.shell().object_ref(&());
+        let about = job.key.reference();
         for (attempt, run) in unsent {
             run.node_names().for_each(|node| _ = self.release(node, RunId { job: uid, attempt }));
         }

@@ -22,6 +22,8 @@ pub struct Machine {
     /// Those that keep pods off.
     pub taints: Vec<Taint>,
     pub allocatable: Requests,
+    pub gives_gpus_to_pods: bool,
+    pub address: Option<std::net::IpAddr>,
 }
 
 impl From<Node> for Machine {
@@ -38,12 +40,15 @@ impl From<Node> for Machine {
         let is_tolerated = |taint: &Taint| {
             taint.key.starts_with("node.kubernetes.io/") || taint.key == DEDICATED_TAINT
         };
+        let status = node.status.unwrap_or_default();
         let is_linux = labels.get("kubernetes.io/os").is_none_or(|os| os == "linux");
         Self {
             uid: node.metadata.uid,
             is_cordoned: spec.unschedulable == Some(true),
             is_open: is_linux && taints.iter().all(is_tolerated),
-            allocatable: Requests::of(node.status.and_then(|status| status.allocatable).as_ref()),
+            allocatable: Requests::of(status.allocatable.as_ref()),
+            gives_gpus_to_pods: status.allocatable.iter().flatten().any(|(name, amount)| name.contains("gpu") && amount.0 != "0"),
+            address: status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP").find_map(|address| address.address.parse().ok()),
             taints,
             labels,
         }
@@ -141,7 +146,7 @@ pub fn offer(
         wanted -= taken;
         let kept = u128::from(reserved_memory) * u128::from(domain.memory.0) / u128::from(total);
         Domain {
-            cores: slots.into_iter().take(taken).collect(),
+            cores: slots.into_iter().take(taken).collect(), gpus: IndexSet::default(),
             memory: Size(domain.memory.0 - kept as u64).roughly(),
         }
     };

@@ -34,10 +34,10 @@ struct Agent {
 impl Agent {
     /// A node of one core.
     fn connect(state: &mut State, name: &str, incarnation: &str, runs: Vec<KnownRun>) -> Self {
-        let domains = vec![Domain { cores: [0].into_iter().collect(), memory: Size(1 << 30) }];
+        let domains = vec![Domain { cores: [0].into_iter().collect(), memory: Size(1 << 30), gpus: Default::default() }];
         let facts = NodeFacts {
             domains,
-            cores: Vec::new(),
+            cores: Vec::new(), gpus: Vec::new(),
             isolation: IsolationKind::Affinity,
             uname: String::new(),
             message: None,
@@ -48,7 +48,7 @@ impl Agent {
             facts,
             runs,
             outputs: Vec::new(),
-            pods: Default::default(),
+            host: Default::default(),
         };
         state.node_connected(&name.into(), connection.clone(), hello);
         Self { name: name.into(), connection, orders }
@@ -58,13 +58,13 @@ impl Agent {
     fn orders(&mut self) -> Vec<String> {
         let describe = |order| match order {
             Order::Prepare(launch) => format!("prepare {}", launch.run.attempt),
-            Order::Start(run) => format!("start {}", run.attempt),
+            Order::Start(run, _) => format!("start {}", run.attempt),
             Order::Stop(run, _) => format!("stop {}", run.attempt),
             Order::Forget(run) => format!("forget {}", run.attempt),
             other => format!("{other:?}"),
         };
         std::iter::from_fn(|| self.orders.try_recv().ok())
-            .filter(|order| !matches!(order, Order::LimitMemory(_)))
+            .filter(|order| !matches!(order, Order::LimitMemory(_) | Order::Examine(..)))
             .map(describe)
             .collect()
     }
@@ -108,6 +108,10 @@ fn commit(state: &mut State, object: &mut PbsJob) -> Phase {
     store(state, object);
     state.written(Uuid::from_u128(1), WriteResult::Stored(Box::new(object.clone())));
     object.status.as_ref().unwrap().phase.unwrap()
+}
+
+fn prepared() -> RunState {
+    RunState::Prepared { address: ([127, 0, 0, 1], 1).into() }
 }
 
 fn exited() -> RunState {
@@ -185,7 +189,7 @@ fn only_an_unbroken_node_that_knows_nothing_proves_that_a_run_never_started() {
 #[test]
 fn the_script_starts_only_when_every_node_has_prepared() {
     for (answer, order) in [
-        (RunState::Prepared, "start 1"),
+        (prepared(), "start 1"),
         (RunState::Ended(Outcome::new(Cause::LaunchFailed, "no user")), "stop 1"),
     ] {
         let mut state = operator(2);
@@ -193,7 +197,7 @@ fn the_script_starts_only_when_every_node_has_prepared() {
         let known = |state| {
             vec![KnownRun { id: RunId { job: Uuid::from_u128(1), attempt: 1 }, slice: None, state }]
         };
-        let mut first = Agent::connect(&mut state, "n1", "a", known(RunState::Prepared));
+        let mut first = Agent::connect(&mut state, "n1", "a", known(prepared()));
         let second = Agent::connect(&mut state, "n2", "a", known(RunState::Preparing));
         assert_eq!(first.orders(), NONE);
         second.report(&mut state, 1, answer);
@@ -305,7 +309,7 @@ fn a_node_cannot_speak_for_a_user_by_claiming_their_job() {
     let claim = KnownRun {
         id: RunId { job: Uuid::from_u128(1), attempt: 1 },
         slice,
-        state: RunState::Prepared,
+        state: prepared(),
     };
     Agent::connect(&mut state, "n1", "a", vec![claim]);
     assert!(

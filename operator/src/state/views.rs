@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use jiff::SignedDuration;
 use pbs_crds::{PbsJobStatus, PbsQueue, Phase};
-use pbs_protocol::{Answer, JobContext, JobQuery, JobView, NodeView, QueueView, Selector};
+use pbs_protocol::{Answer, JobQuery, JobView, NodeView, QueueView, Selector};
 use pbs_syntax::{
-    Duration, ErrorCode, IndexSet, JobId, JobOptions, NodeName, Part, Refusal, Usage, exec_host,
+    Duration, ErrorCode, IndexSet, JobId, JobOptions, Part, Usage, exec_host,
 };
 
 use super::{
-    Caller, Connection, State,
+    Caller, State,
     access::Rights,
     job::{Job, Remark},
     status::{Reasons, element_phase},
@@ -18,8 +18,6 @@ use super::{
 
 /// How long a finished job stays in the plain table.
 const LISTED_FOR: SignedDuration = SignedDuration::from_mins(5);
-
-type Hosts = Vec<(NodeName, Option<Connection>)>;
 
 /// A job that matched a query. An array's elements are made from it outside the owning task.
 pub struct Match {
@@ -256,42 +254,6 @@ impl State {
                 NodeView { name: name.clone(), spec, status: self.node_status(name, node), jobs }
             });
         Ok(views.collect())
-    }
-
-    /// The nodes that may have a job's output, most likely first, and how to find it there.
-    pub fn locate_output(
-        &self,
-        caller: &Caller,
-        id: JobId,
-    ) -> Result<(JobContext, Hosts), Refusal> {
-        let rights = self.authorise(caller)?;
-        let job = self.find(id).ok_or_else(|| ErrorCode::UnknownJob.because(id.to_string()))?;
-        rights.require(Rights::may_read, job)?;
-        if job.is_array() && id.index().is_none() {
-            let example = job.id_of(job.indices().first());
-            return Err(ErrorCode::BadInput.because(format!(
-                "{} is an array; name one element, such as {example}",
-                job.id()
-            )));
-        }
-        let run = job.runs.values().find(|run| run.status.index == id.index());
-        let hosts: Vec<_> = match run {
-            // Before it runs, a file of that name would be an earlier job's.
-            Some(run) => run
-                .node_names()
-                .take(1)
-                .filter(|_| run.progress().is_some() || run.outcomes().next().is_some())
-                .collect(),
-            None if job.elements.queued.contains(id.index().unwrap_or(0)) => Vec::new(),
-            None => job.output_hosts.iter().collect(),
-        };
-        let reach = |name: &NodeName| {
-            (name.clone(), self.nodes.get(name).and_then(|node| node.connection.clone()))
-        };
-        let context = job.context(id.index(), &self.settings.system_users, &self.guests);
-        let context = context
-            .ok_or_else(|| ErrorCode::Unavailable.because("the job's guest does not exist"))?;
-        Ok((context, hosts.into_iter().map(reach).collect()))
     }
 }
 
