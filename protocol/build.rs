@@ -21,7 +21,8 @@ fn main() {
         .method(call("Nodes", "Everything", "Answer<crate::NodeView>").server_streaming().build())
         .method(call("Terminal", "TerminalCall", "Answer<crate::OutputChunk>").build())
         .method(call("Output", "OutputQuery", "Answer<crate::OutputChunk>").build());
-    let agents = service("Agents").method(call("Transfer", "Transfer", "Refusals").build())
+    let agents = service("Agents")
+        .method(call("Transfer", "Transfer", "Refusals").build())
         .method(call("Attach", "Report", "Order").client_streaming().server_streaming().build());
     Builder::new().compile(&[commands.build(), agents.build()]);
 }

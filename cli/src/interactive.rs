@@ -44,7 +44,8 @@ pub async fn attach(server: &Server, id: JobId) -> Result<u8, Failure> {
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
         leaving.push(signal(kind)?);
     }
-    let is_left = futures::future::select_all(leaving.iter_mut().map(|signal| Box::pin(signal.recv())));
+    let is_left =
+        futures::future::select_all(leaving.iter_mut().map(|signal| Box::pin(signal.recv())));
     tokio::select! {
         result = session(server, id) => result,
         _ = is_left => {
@@ -63,7 +64,12 @@ async fn session(server: &Server, id: JobId) -> Result<u8, Failure> {
         if job.session.is_some_and(|session| session > 0) {
             break;
         } else if job.status.phase.is_some_and(Phase::is_final) {
-            return Err(ErrorCode::BadInput.because(format!("job {id} did not start: {}", job.status.comment.unwrap_or_default())).into());
+            return Err(ErrorCode::BadInput
+                .because(format!(
+                    "job {id} did not start: {}",
+                    job.status.comment.unwrap_or_default()
+                ))
+                .into());
         }
         tokio::time::sleep((since.elapsed() / 10).clamp(POLL / 5, 10 * POLL)).await;
     }
@@ -80,15 +86,26 @@ async fn session(server: &Server, id: JobId) -> Result<u8, Failure> {
 }
 
 /// Repeats a request until the job's node answers it. Returns `None` once the job is over.
-async fn exchange(server: &Server, job: JobId, mut request: TerminalRequest) -> Result<Option<Vec<u8>>, Refusal> {
+async fn exchange(
+    server: &Server,
+    job: JobId,
+    mut request: TerminalRequest,
+) -> Result<Option<Vec<u8>>, Refusal> {
     let since = Instant::now();
     loop {
-        (request.rows, request.columns) = termios::tcgetwinsize(io::stdout()).map_or((24, 80), |size| (size.ws_row, size.ws_col));
+        (request.rows, request.columns) =
+            termios::tcgetwinsize(io::stdout()).map_or((24, 80), |size| (size.ws_row, size.ws_col));
         let call = TerminalCall { job, request: request.clone() };
         match server.call(async |server| server.terminal(call.clone()).await).await.flatten() {
             Ok(chunk) => return Ok(Some(chunk.bytes)),
-            Err(Refusal { code: ErrorCode::BadState | ErrorCode::UnknownJob, .. }) => return Ok(None),
-            Err(Refusal { code: ErrorCode::Unavailable | ErrorCode::Unreachable, .. }) if since.elapsed() < PATIENCE => tokio::time::sleep(POLL).await,
+            Err(Refusal { code: ErrorCode::BadState | ErrorCode::UnknownJob, .. }) => {
+                return Ok(None);
+            }
+            Err(Refusal { code: ErrorCode::Unavailable | ErrorCode::Unreachable, .. })
+                if since.elapsed() < PATIENCE =>
+            {
+                tokio::time::sleep(POLL).await
+            }
             Err(refusal) => return Err(refusal),
         }
     }
@@ -96,7 +113,13 @@ async fn exchange(server: &Server, job: JobId, mut request: TerminalRequest) -> 
 
 async fn show_output(server: &Server, id: JobId) -> Result<(), Failure> {
     let mut offset = 0;
-    while let Some(bytes) = exchange(server, id, TerminalRequest { output_offset: Some(offset), ..TerminalRequest::default() }).await? {
+    while let Some(bytes) = exchange(
+        server,
+        id,
+        TerminalRequest { output_offset: Some(offset), ..TerminalRequest::default() },
+    )
+    .await?
+    {
         offset += bytes.len() as u64;
         io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?;
     }
@@ -122,7 +145,8 @@ async fn send_input(server: &Server, id: JobId) -> Result<(), Failure> {
             _ = resized.recv() => Vec::new(),
         };
         let length = input.len() as u64;
-        exchange(server, id, TerminalRequest { input_offset, input, ..TerminalRequest::default() }).await?;
+        exchange(server, id, TerminalRequest { input_offset, input, ..TerminalRequest::default() })
+            .await?;
         input_offset += length;
     }
 }

@@ -20,7 +20,19 @@ use pbs_syntax::{ErrorCode, Refusal};
 pub use server::Route;
 
 pub fn is_command(name: &str) -> bool {
-    matches!(name, "qsub" | "qstat" | "qdel" | "pbsnodes" | "qnodes" | "logs" | "pbsdsh" | "pbs_tmrsh" | "ssh" | "rsh")
+    matches!(
+        name,
+        "qsub"
+            | "qstat"
+            | "qdel"
+            | "pbsnodes"
+            | "qnodes"
+            | "logs"
+            | "pbsdsh"
+            | "pbs_tmrsh"
+            | "ssh"
+            | "rsh"
+    )
 }
 
 /// Runs the command `name`, which [`is_command`] has accepted.
@@ -33,7 +45,10 @@ pub fn run(name: &str, args: Vec<OsString>, route: Route) -> ExitCode {
         _ => None,
     };
     if let Some((result, on_failure)) = in_job {
-        return result.inspect_err(|error| eprintln!("{name}: {error}")).unwrap_or(on_failure).into();
+        return result
+            .inspect_err(|error| eprintln!("{name}: {error}"))
+            .unwrap_or(on_failure)
+            .into();
     }
     let command = async {
         match name {

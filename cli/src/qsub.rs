@@ -85,7 +85,8 @@ pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
     // The operator finds the script's warnings by itself, but it never sees the command line.
     let from_command_line = args.warnings.clone();
     let mut warnings = from_command_line.clone();
-    if args.options.command.is_empty() && (args.script_path.is_some() || !args.options.interactive) {
+    if args.options.command.is_empty() && (args.script_path.is_some() || !args.options.interactive)
+    {
         let script = read_script(args.script_path.as_deref())?;
         let mut directives =
             QsubArgs::from_script(&script, args.options.directive_prefix.as_deref())?;
@@ -117,10 +118,17 @@ pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
     }
     let is_interactive = options.interactive;
     if is_interactive {
-        if options.command.is_empty() && !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
-            return Err(bad_input("standard input and output must be a terminal for interactive job submission".to_owned()).into());
+        if options.command.is_empty() && !(io::stdin().is_terminal() && io::stdout().is_terminal())
+        {
+            return Err(bad_input(
+                "standard input and output must be a terminal for interactive job submission"
+                    .to_owned(),
+            )
+            .into());
         }
-        options.env.extend(env::var("TERM").map(|terminal| ("TERM".to_owned(), terminal.as_str().into())));
+        options
+            .env
+            .extend(env::var("TERM").map(|terminal| ("TERM".to_owned(), terminal.as_str().into())));
     }
     let submit = Submit {
         token: Uuid::new_v4(),

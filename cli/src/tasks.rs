@@ -1,13 +1,8 @@
 //! `pbsdsh`, `pbs_tmrsh`, and the `ssh` and `rsh` of a job: starting programs on its own nodes.
 
 use std::{
-    collections::BTreeMap,
-    env,
-    ffi::OsString,
-    fs, io,
-    os::unix::process::CommandExt,
-    process::Command,
-    thread,
+    collections::BTreeMap, env, ffi::OsString, fs, io, os::unix::process::CommandExt,
+    process::Command, thread,
 };
 
 use clap::ArgAction;
@@ -58,7 +53,9 @@ pub struct Pbsdsh {
 }
 
 fn own_environment() -> BTreeMap<String, String> {
-    env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+    env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+        .collect()
 }
 
 /// Returns the exit code of the first task that failed.
@@ -79,13 +76,22 @@ pub fn pbsdsh(args: &Pbsdsh) -> io::Result<u8> {
 
     let mut passed = if args.all_variables { own_environment() } else { BTreeMap::new() };
     for variable in &args.variables {
-        let (name, value) = variable.split_once('=').map_or((variable.as_str(), env::var(variable).unwrap_or_default()), |(name, value)| (name, value.into()));
+        let (name, value) = variable.split_once('=').map_or(
+            (variable.as_str(), env::var(variable).unwrap_or_default()),
+            |(name, value)| (name, value.into()),
+        );
         passed.insert(name.to_owned(), value);
     }
     let run = |&(slot, node): &(usize, &NodeName)| {
         let mut task = Spawn { words: args.words.clone(), env: passed.clone(), directory: None };
-        task.env.extend([("PBS_VNODENUM".to_owned(), slot.to_string()), ("PBS_TASKNUM".to_owned(), (slot + 2).to_string())]);
-        let code = job.run(node, &task, false).inspect_err(|error| eprintln!("pbsdsh(): task {slot} on {node}: {error}")).unwrap_or(1);
+        task.env.extend([
+            ("PBS_VNODENUM".to_owned(), slot.to_string()),
+            ("PBS_TASKNUM".to_owned(), (slot + 2).to_string()),
+        ]);
+        let code = job
+            .run(node, &task, false)
+            .inspect_err(|error| eprintln!("pbsdsh(): task {slot} on {node}: {error}"))
+            .unwrap_or(1);
         if code != 0 || args.verbose {
             eprintln!("pbsdsh(): task {slot} exit status {code}");
         }
@@ -117,20 +123,28 @@ struct RemoteCall {
 
 impl RemoteCall {
     fn read(args: &[OsString]) -> Option<Self> {
-        let (mut call, mut words) = (Self::default(), args.iter().map(|word| word.to_string_lossy().into_owned()));
+        let (mut call, mut words) =
+            (Self::default(), args.iter().map(|word| word.to_string_lossy().into_owned()));
         while let Some(word) = words.next() {
             if let Some(letters) = word.strip_prefix('-') {
-                let (flags, value) = letters.split_at(letters.find(|letter| WITH_VALUE.contains(letter)).map_or(letters.len(), |at| at + 1));
+                let (flags, value) = letters.split_at(
+                    letters
+                        .find(|letter| WITH_VALUE.contains(letter))
+                        .map_or(letters.len(), |at| at + 1),
+                );
                 call.flags += flags;
                 if flags.ends_with(|letter| WITH_VALUE.contains(letter)) {
                     let value = if value.is_empty() { words.next()? } else { value.to_owned() };
                     call.user = flags.ends_with('l').then_some(value).or(call.user);
                 }
             } else if call.host.is_empty() {
-                let (user, host) = word.rsplit_once('@').map_or((None, word.as_str()), |(user, host)| (Some(user.to_owned()), host));
+                let (user, host) = word
+                    .rsplit_once('@')
+                    .map_or((None, word.as_str()), |(user, host)| (Some(user.to_owned()), host));
                 (call.user, call.host) = (user.or(call.user), host.to_owned());
             } else {
-                call.command = [word].into_iter().chain(words.by_ref()).collect::<Vec<_>>().join(" ");
+                call.command =
+                    [word].into_iter().chain(words.by_ref()).collect::<Vec<_>>().join(" ");
             }
         }
         (!call.host.is_empty()).then_some(call)
@@ -139,28 +153,51 @@ impl RemoteCall {
     /// The command goes to the user's shell, with the caller's environment and directory.
     fn run(&self, job: &Allocation, node: &NodeName) -> io::Result<u8> {
         let mut words = vec![env::var("SHELL").unwrap_or("/bin/sh".into())];
-        words.extend(["-c", &self.command].map(str::to_owned).into_iter().filter(|_| !self.command.is_empty()));
-        job.run(node, &Spawn { words, env: own_environment(), directory: env::current_dir().ok() }, !self.flags.contains('n'))
+        words.extend(
+            ["-c", &self.command]
+                .map(str::to_owned)
+                .into_iter()
+                .filter(|_| !self.command.is_empty()),
+        );
+        job.run(
+            node,
+            &Spawn { words, env: own_environment(), directory: env::current_dir().ok() },
+            !self.flags.contains('n'),
+        )
     }
 }
 
 pub fn tmrsh(args: &[OsString]) -> io::Result<u8> {
-    let call = RemoteCall::read(args).ok_or_else(|| io::Error::other("usage: pbs_tmrsh [-n] HOST COMMAND..."))?;
+    let call = RemoteCall::read(args)
+        .ok_or_else(|| io::Error::other("usage: pbs_tmrsh [-n] HOST COMMAND..."))?;
     let job = Allocation::own()?;
     call.run(&job, job.find(&call.host).ok_or_else(|| not_ours(&call.host))?)
 }
 
 /// Stands in for `ssh` or `rsh`: what is for the job's own nodes stays inside the job.
 pub fn stand_in(name: &str, args: &[OsString]) -> io::Result<u8> {
-    let is_plain = |call: &RemoteCall| !call.flags.contains(|flag| FOR_REAL_SSH.contains(flag)) && (call.user.is_none() || call.user == env::var("USER").ok());
+    let is_plain = |call: &RemoteCall| {
+        !call.flags.contains(|flag| FOR_REAL_SSH.contains(flag))
+            && (call.user.is_none() || call.user == env::var("USER").ok())
+    };
     if let (Some(call), Ok(job)) = (RemoteCall::read(args).filter(is_plain), Allocation::own())
         && let Some(node) = job.find(&call.host)
     {
         return call.run(&job, node);
     }
-    let is_real = |path: &std::path::PathBuf| fs::canonicalize(path).is_ok_and(|target| !target.ends_with("kube-pbs"));
-    let real = env::split_paths(&env::var_os("PATH").unwrap_or_default()).map(|directory| directory.join(name)).find(is_real);
-    Err(Command::new(real.ok_or_else(|| io::Error::other(format!("the destination is outside this job, and there is no real {name} on PATH")))?).args(args).exec())
+    let is_real = |path: &std::path::PathBuf| {
+        fs::canonicalize(path).is_ok_and(|target| !target.ends_with("kube-pbs"))
+    };
+    let real = env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .map(|directory| directory.join(name))
+        .find(is_real);
+    Err(Command::new(real.ok_or_else(|| {
+        io::Error::other(format!(
+            "the destination is outside this job, and there is no real {name} on PATH"
+        ))
+    })?)
+    .args(args)
+    .exec())
 }
 
 #[cfg(test)]
@@ -169,8 +206,14 @@ mod tests {
 
     #[test]
     fn options_may_stand_on_either_side_of_the_host() {
-        let words: Vec<_> = "-xq -o BatchMode=yes -lann n2 -n ls -l /".split(' ').map(Into::into).collect();
-        let expected = RemoteCall { host: "n2".into(), user: Some("ann".into()), command: "ls -l /".into(), flags: "xqoln".into() };
+        let words: Vec<_> =
+            "-xq -o BatchMode=yes -lann n2 -n ls -l /".split(' ').map(Into::into).collect();
+        let expected = RemoteCall {
+            host: "n2".into(),
+            user: Some("ann".into()),
+            command: "ls -l /".into(),
+            flags: "xqoln".into(),
+        };
         assert_eq!(RemoteCall::read(&words), Some(expected));
     }
 }

@@ -85,7 +85,10 @@ fn job_rules(schema: &mut Value) {
         .collect();
 
     spec["x-kubernetes-validations"] = json!([
-        rule("has(self.script) != has(self.command) || has(self.interactive) && self.interactive", "give either a script or a command"),
+        rule(
+            "has(self.script) != has(self.command) || has(self.interactive) && self.interactive",
+            "give either a script or a command"
+        ),
         rule(&same("user"), "a job's user cannot be changed"),
     ]);
     let matches = |name: &str, pattern: &str, example: &str| {

@@ -49,7 +49,10 @@ impl Accounts {
 
     /// The group's name, or else its number.
     pub async fn group_name(&self, gid: u32) -> String {
-        let entry = self.ask(&["getent", "--", "group", &gid.to_string()]).await.unwrap_or_else(|_| gid.to_string());
+        let entry = self
+            .ask(&["getent", "--", "group", &gid.to_string()])
+            .await
+            .unwrap_or_else(|_| gid.to_string());
         entry.split(':').next().unwrap_or_default().to_owned()
     }
 

@@ -72,7 +72,8 @@ impl Agent {
             command,
             states,
             may_have_started: launch.is_none(),
-            is_reusable: launch.is_some(), may_have_files: launch.is_none(),
+            is_reusable: launch.is_some(),
+            may_have_files: launch.is_none(),
         };
         tokio::spawn(relay.follow(launch));
     }
@@ -182,8 +183,11 @@ impl Agent {
             Order::Ask { ticket, question } => {
                 let (host, node, reports) = (self.host.clone(), node.clone(), reports.clone());
                 tokio::spawn(async move {
-                    let reply = tokio::time::timeout(ANSWER_TIMEOUT, host.answer(*question, &node)).await;
-                    let reply = reply.unwrap_or_else(|_| Err(format!("a file system on {node} does not answer")));
+                    let reply =
+                        tokio::time::timeout(ANSWER_TIMEOUT, host.answer(*question, &node)).await;
+                    let reply = reply.unwrap_or_else(|_| {
+                        Err(format!("a file system on {node} does not answer"))
+                    });
                     reports.send(Report::Answer { ticket, reply }).is_ok()
                 });
             }

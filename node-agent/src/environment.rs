@@ -51,7 +51,13 @@ pub fn of_job(job: &JobContext, account: &Account, node: &NodeName) -> Environme
 }
 
 /// Adds the variables that describe this run on this node.
-pub fn add_run(env: &mut Environment, launch: &Launch, node_file: &Path, scratch: &Path, host: &Host) {
+pub fn add_run(
+    env: &mut Environment,
+    launch: &Launch,
+    node_file: &Path,
+    scratch: &Path,
+    host: &Host,
+) {
     let Launch { job, slice, terms, .. } = launch;
     // A command has no profile to set its PATH, and its user meant the program that they see.
     let submitters_path = env.get("PBS_O_PATH").filter(|_| job.options.script.is_none());
@@ -63,14 +69,22 @@ pub fn add_run(env: &mut Environment, launch: &Launch, node_file: &Path, scratch
     set(env, pbs_protocol::SOCKET_VARIABLE, host.settings.socket.display());
     set(env, SECRET_VARIABLE, &launch.secret);
     set(env, "ENVIRONMENT", "BATCH");
-    set(env, "PBS_ENVIRONMENT", if job.options.interactive { "PBS_INTERACTIVE" } else { "PBS_BATCH" });
+    set(
+        env,
+        "PBS_ENVIRONMENT",
+        if job.options.interactive { "PBS_INTERACTIVE" } else { "PBS_BATCH" },
+    );
     set(env, "PBS_VERSION", "TORQUE-6.1.3");
     set(env, "PBS_GPUFILE", format!("{}gpu", node_file.display()));
     set(env, "PBS_NP", terms.slices.iter().map(|slice| slice.ranks).sum::<u32>());
     set(env, "PBS_NUM_NODES", terms.slices.len());
     set(env, "PBS_NUM_PPN", terms.cores_per_node);
     set(env, "PBS_NODENUM", launch.position);
-    set(env, "PBS_VNODENUM", terms.slices.iter().take(launch.position).map(|slice| slice.ranks).sum::<u32>());
+    set(
+        env,
+        "PBS_VNODENUM",
+        terms.slices.iter().take(launch.position).map(|slice| slice.ranks).sum::<u32>(),
+    );
     set(env, "PBS_TASKNUM", 1);
     if let Some(walltime) = terms.limits.walltime {
         set(env, "PBS_WALLTIME", walltime.0);
@@ -84,19 +98,40 @@ pub fn add_run(env: &mut Environment, launch: &Launch, node_file: &Path, scratch
     }
     if !launch.setup.gpu_devices.is_empty() {
         // CUDA counts only the devices that it can open, so under a cgroup the job's are the first.
-        let numbers = (0..).zip(slice.gpus.iter()).map(|(rank, gpu)| if host.pool == Pool::Affinity { gpu } else { rank });
-        set(env, "CUDA_VISIBLE_DEVICES", numbers.map(|number| number.to_string()).collect::<Vec<_>>().join(","));
+        let numbers = (0..)
+            .zip(slice.gpus.iter())
+            .map(|(rank, gpu)| if host.pool == Pool::Affinity { gpu } else { rank });
+        set(
+            env,
+            "CUDA_VISIBLE_DEVICES",
+            numbers.map(|number| number.to_string()).collect::<Vec<_>>().join(","),
+        );
         set(env, "CUDA_DEVICE_ORDER", "PCI_BUS_ID");
     }
 
-    for name in ["PBS_NODEFILE", "PBS_TASK_NODEFILE", "OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile"] {
+    for name in [
+        "PBS_NODEFILE",
+        "PBS_TASK_NODEFILE",
+        "OMPI_MCA_orte_default_hostfile",
+        "PRTE_MCA_prte_default_hostfile",
+    ] {
         set(env, name, node_file.display());
     }
     // MPI launchers take pbs_tmrsh for their ssh. One built for Torque's TM library must not try that.
-    for name in ["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC", "I_MPI_HYDRA_BOOTSTRAP_EXEC"] {
+    for name in [
+        "OMPI_MCA_plm_rsh_agent",
+        "PRTE_MCA_plm_ssh_agent",
+        "HYDRA_LAUNCHER_EXEC",
+        "I_MPI_HYDRA_BOOTSTRAP_EXEC",
+    ] {
         set(env, name, commands.join("pbs_tmrsh").display());
     }
-    for (name, value) in [("OMPI_MCA_plm", "^tm"), ("PRTE_MCA_plm", "^tm"), ("HYDRA_LAUNCHER", "rsh"), ("I_MPI_HYDRA_BOOTSTRAP", "rsh")] {
+    for (name, value) in [
+        ("OMPI_MCA_plm", "^tm"),
+        ("PRTE_MCA_plm", "^tm"),
+        ("HYDRA_LAUNCHER", "rsh"),
+        ("I_MPI_HYDRA_BOOTSTRAP", "rsh"),
+    ] {
         set(env, name, value);
     }
 }

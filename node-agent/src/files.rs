@@ -14,23 +14,47 @@ use crate::{
 };
 
 impl Host {
-    pub fn output_file(&self, job: &JobContext, stream: Stream, account: &Account, env: &Environment) -> Result<OutputFile, Outcome> {
+    pub fn output_file(
+        &self,
+        job: &JobContext,
+        stream: Stream,
+        account: &Account,
+        env: &Environment,
+    ) -> Result<OutputFile, Outcome> {
         let directory = match (&job.options.work_dir, &job.run_as) {
             (Some(directory), _) => directory.into(),
             (None, RunAs::Guest(_)) => self.spool.kept_output(job.uid),
             (None, RunAs::User { .. }) => account.home.clone(),
         };
         let file = job.options.output_file(stream, job.id, &directory, Some(env));
-        file.map_err(|message| Outcome { exit_status: Some(Outcome::BAD_OUTPUT), ..refuse(message) })
+        file.map_err(|message| Outcome {
+            exit_status: Some(Outcome::BAD_OUTPUT),
+            ..refuse(message)
+        })
     }
 
     /// Where output waits until it has been delivered to the submit host.
     pub fn spool_file(&self, job: &JobContext, stream: Stream) -> PathBuf {
-        self.spool.kept_output(job.uid).join(format!("{}.{}", job.id, if stream == Stream::Output { "OU" } else { "ER" }))
+        self.spool.kept_output(job.uid).join(format!(
+            "{}.{}",
+            job.id,
+            if stream == Stream::Output { "OU" } else { "ER" }
+        ))
     }
 
-    pub async fn answer(&self, question: Question, node: &NodeName) -> Result<Option<OutputChunk>, String> {
-        let is_only_looking = matches!(question, Question::File { file: JobFile::Output(_) | JobFile::Spool(_), operation: FileOperation::Read { .. }, .. });
+    pub async fn answer(
+        &self,
+        question: Question,
+        node: &NodeName,
+    ) -> Result<Option<OutputChunk>, String> {
+        let is_only_looking = matches!(
+            question,
+            Question::File {
+                file: JobFile::Output(_) | JobFile::Spool(_),
+                operation: FileOperation::Read { .. },
+                ..
+            }
+        );
         let ask = async {
             let mut connection = match question {
                 Question::File { job, file, operation } => {
@@ -38,7 +62,10 @@ impl Host {
                     self.spawner.ask(&Request::File(Box::new(request))).await.map_err(decline)?
                 }
                 Question::Terminal { run, request } => {
-                    let mut connection = connect_to(&self.spool.run_directory(run), terminal::SOCKET).await.map_err(decline)?;
+                    let mut connection =
+                        connect_to(&self.spool.run_directory(run), terminal::SOCKET)
+                            .await
+                            .map_err(decline)?;
                     connection.write_all(&line(&request)).await.map_err(decline)?;
                     connection
                 }
@@ -51,33 +78,53 @@ impl Host {
             Ok(FileReply::Bytes(bytes)) => Ok(Some(OutputChunk { bytes })),
             Ok(FileReply::Missing) => Ok(None),
             // A job that cannot start here has written nothing.
-            Err(Outcome { cause: pbs_syntax::Cause::LaunchFailed, .. }) if is_only_looking => Ok(None),
-            Ok(FileReply::Failed(message)) | Err(Outcome { message, .. }) => Err(pbs_syntax::abridged(&message)),
+            Err(Outcome { cause: pbs_syntax::Cause::LaunchFailed, .. }) if is_only_looking => {
+                Ok(None)
+            }
+            Ok(FileReply::Failed(message)) | Err(Outcome { message, .. }) => {
+                Err(pbs_syntax::abridged(&message))
+            }
         }
     }
 
-    async fn file_request(&self, job: &JobContext, node: &NodeName, file: JobFile, operation: FileOperation) -> Result<FileRequest, Outcome> {
+    async fn file_request(
+        &self,
+        job: &JobContext,
+        node: &NodeName,
+        file: JobFile,
+        operation: FileOperation,
+    ) -> Result<FileRequest, Outcome> {
         let account = self.account(job, node).await?;
         let env = environment::of_job(job, &account, node);
         let stream_file = |stream| self.output_file(job, stream, &account, &env);
-        let output_file = matches!(file, JobFile::Output(Stream::Error)).then(|| stream_file(Stream::Output)).transpose()?;
+        let output_file = matches!(file, JobFile::Output(Stream::Error))
+            .then(|| stream_file(Stream::Output))
+            .transpose()?;
         // A staged file is written beside its place and then renamed, since it may be the very file that is being read.
         let mut final_path = None;
         let file = match file {
             JobFile::Output(stream) => stream_file(stream)?,
             JobFile::Spool(stream) => OutputFile::at(self.spool_file(job, stream)),
             JobFile::Staged(path) => {
-                let path = account.home.join(pbs_syntax::expand_variables(&path, &env).map_err(refuse)?);
+                let path =
+                    account.home.join(pbs_syntax::expand_variables(&path, &env).map_err(refuse)?);
                 match operation {
                     FileOperation::Read { .. } | FileOperation::Remove => OutputFile::at(path),
-                    _ => OutputFile::at(final_path.insert(path).with_added_extension(format!("{}.part", job.id))),
+                    _ => OutputFile::at(
+                        final_path.insert(path).with_added_extension(format!("{}.part", job.id)),
+                    ),
                 }
             }
         };
         let action = match operation {
             FileOperation::Read { offset } => FileAction::Read { offset },
-            FileOperation::Write { chunk, is_first } => FileAction::Append { bytes: chunk.bytes, truncate: is_first && (final_path.is_some() || !job.is_rerun) },
-            FileOperation::Finish => final_path.map_or(FileAction::Sync, |to| FileAction::Rename { to }),
+            FileOperation::Write { chunk, is_first } => FileAction::Append {
+                bytes: chunk.bytes,
+                truncate: is_first && (final_path.is_some() || !job.is_rerun),
+            },
+            FileOperation::Finish => {
+                final_path.map_or(FileAction::Sync, |to| FileAction::Rename { to })
+            }
             FileOperation::Remove => FileAction::Remove,
         };
         Ok(FileRequest { account, umask: job.umask, file, output_file, action })

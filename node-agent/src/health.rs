@@ -30,11 +30,20 @@ impl Doctor {
     /// What is wrong with the node, if anything.
     pub async fn examine(&mut self, checks: &HealthChecks, scratch: PathBuf) -> Option<String> {
         let mounts = checks.mounts.clone();
-        let disks = self.disks.get_or_insert_with(|| tokio::task::spawn_blocking(move || check_disks(&mounts, &scratch)));
-        let Ok(found) = timeout(TIMEOUT, disks).await else { return Some("a file system does not answer".to_owned()) };
+        let disks = self.disks.get_or_insert_with(|| {
+            tokio::task::spawn_blocking(move || check_disks(&mounts, &scratch))
+        });
+        let Ok(found) = timeout(TIMEOUT, disks).await else {
+            return Some("a file system does not answer".to_owned());
+        };
         self.disks = None;
-        let load = fs::read_to_string("/proc/loadavg").ok().and_then(|text| text.split(' ').next()?.parse().ok());
-        match (found.ok().flatten().or(self.check_load(checks, load.unwrap_or(0.0))), &checks.script) {
+        let load = fs::read_to_string("/proc/loadavg")
+            .ok()
+            .and_then(|text| text.split(' ').next()?.parse().ok());
+        match (
+            found.ok().flatten().or(self.check_load(checks, load.unwrap_or(0.0))),
+            &checks.script,
+        ) {
             (None, Some(script)) => run_script(script).await,
             (trouble, _) => trouble,
         }
@@ -51,7 +60,15 @@ impl Doctor {
 fn check_disks(mounts: &[String], scratch: &Path) -> Option<String> {
     // Entering it first wakes an automounter.
     let is_mounted = |path: &&String| {
-        let mount_of = |path: &Path| rustix::fs::statx(rustix::fs::CWD, path, rustix::fs::AtFlags::empty(), rustix::fs::StatxFlags::MNT_ID).map(|found| (found.stx_mnt_id, found.stx_dev_major, found.stx_dev_minor));
+        let mount_of = |path: &Path| {
+            rustix::fs::statx(
+                rustix::fs::CWD,
+                path,
+                rustix::fs::AtFlags::empty(),
+                rustix::fs::StatxFlags::MNT_ID,
+            )
+            .map(|found| (found.stx_mnt_id, found.stx_dev_major, found.stx_dev_minor))
+        };
         let path = Path::new(path);
         rustix::fs::statvfs(path).is_ok() && mount_of(&path.join(".")) != mount_of(&path.join(".."))
     };
@@ -59,7 +76,9 @@ fn check_disks(mounts: &[String], scratch: &Path) -> Option<String> {
         return Some(format!("{missing} is not mounted"));
     }
     match rustix::fs::statvfs(scratch) {
-        Ok(space) if space.f_bavail * space.f_frsize < LEAST_SCRATCH => Some(format!("the scratch disk {} is full", scratch.display())),
+        Ok(space) if space.f_bavail * space.f_frsize < LEAST_SCRATCH => {
+            Some(format!("the scratch disk {} is full", scratch.display()))
+        }
         Ok(_) => None,
         Err(error) => Some(format!("the scratch directory {}: {error}", scratch.display())),
     }
@@ -68,14 +87,23 @@ fn check_disks(mounts: &[String], scratch: &Path) -> Option<String> {
 /// As in Torque, output that begins with `ERROR` is a failure. So is a script that cannot finish.
 async fn run_script(script: &str) -> Option<String> {
     let mut command = Command::new(script);
-    command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").stdin(Stdio::null()).kill_on_drop(true);
+    command
+        .env_clear()
+        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+        .stdin(Stdio::null())
+        .kill_on_drop(true);
     match timeout(TIMEOUT, command.output()).await {
         Err(_) => Some(format!("the check script {script} did not end in time")),
         Ok(Err(error)) => Some(format!("the check script {script}: {error}")),
         Ok(Ok(output)) => {
             let said = String::from_utf8_lossy(&output.stdout);
-            let failure = (!output.status.success()).then(|| format!("the check script {script} ended with {}", output.status));
-            said.lines().next().filter(|first| first.starts_with("ERROR")).map(pbs_syntax::abridged).or(failure)
+            let failure = (!output.status.success())
+                .then(|| format!("the check script {script} ended with {}", output.status));
+            said.lines()
+                .next()
+                .filter(|first| first.starts_with("ERROR"))
+                .map(pbs_syntax::abridged)
+                .or(failure)
         }
     }
 }
@@ -86,8 +114,12 @@ mod tests {
 
     #[test]
     fn a_busy_node_comes_back_only_below_its_ideal_load() {
-        let checks = HealthChecks { max_load: Some(8.0), ideal_load: Some(4.0), ..HealthChecks::default() };
+        let checks =
+            HealthChecks { max_load: Some(8.0), ideal_load: Some(4.0), ..HealthChecks::default() };
         let mut doctor = Doctor::default();
-        assert_eq!([6.0, 8.0, 6.0, 3.9, 6.0].map(|load| doctor.check_load(&checks, load).is_some()), [false, true, true, false, false]);
+        assert_eq!(
+            [6.0, 8.0, 6.0, 3.9, 6.0].map(|load| doctor.check_load(&checks, load).is_some()),
+            [false, true, true, false, false]
+        );
     }
 }

@@ -127,7 +127,9 @@ impl Host {
         let _ = orders.changed().await;
         loop {
             let (checks, scratch) = orders.borrow_and_update().clone();
-            let trouble = doctor.examine(&checks, scratch.map_or_else(|| self.default_scratch(), PathBuf::from)).await;
+            let trouble = doctor
+                .examine(&checks, scratch.map_or_else(|| self.default_scratch(), PathBuf::from))
+                .await;
             self.neighbours().report.trouble = trouble;
             self.tend();
             let _ = tokio::time::timeout(health::interval(&checks), orders.changed()).await;
@@ -136,7 +138,11 @@ impl Host {
 
     /// A sandbox's nodes share one `/tmp`, and each needs its own.
     pub fn default_scratch(&self) -> PathBuf {
-        if self.settings.sandbox.is_some() { self.settings.places.state_dir.clone() } else { "/tmp".into() }
+        if self.settings.sandbox.is_some() {
+            self.settings.places.state_dir.clone()
+        } else {
+            "/tmp".into()
+        }
     }
 
     pub fn facts(&self) -> NodeFacts {

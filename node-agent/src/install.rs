@@ -87,10 +87,20 @@ pub fn place_commands(directory: &Path) -> io::Result<()> {
         .try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o755)))?;
     fs::rename(draft, directory.join(PROGRAM))?;
     let in_job = directory.join(IN_JOB);
-    at(&in_job, fs::create_dir_all(&in_job).and_then(|()| fs::set_permissions(&in_job, Permissions::from_mode(0o755))))?;
-    let for_jobs = COMMANDS.into_iter().chain([PROGRAM, "ssh", "rsh"]).map(|name| (in_job.join(name), Path::new("..").join(PROGRAM)));
-    let links = COMMANDS.into_iter().map(|name| (directory.join(name), PROGRAM.into())).chain(for_jobs);
-    links.filter(|(link, _)| !link.exists()).try_for_each(|(link, target)| at(&link, symlink(target, &link)))
+    at(
+        &in_job,
+        fs::create_dir_all(&in_job)
+            .and_then(|()| fs::set_permissions(&in_job, Permissions::from_mode(0o755))),
+    )?;
+    let for_jobs = COMMANDS
+        .into_iter()
+        .chain([PROGRAM, "ssh", "rsh"])
+        .map(|name| (in_job.join(name), Path::new("..").join(PROGRAM)));
+    let links =
+        COMMANDS.into_iter().map(|name| (directory.join(name), PROGRAM.into())).chain(for_jobs);
+    links
+        .filter(|(link, _)| !link.exists())
+        .try_for_each(|(link, target)| at(&link, symlink(target, &link)))
 }
 
 pub fn install(places: &Places) -> io::Result<()> {

@@ -3,7 +3,9 @@
 use std::{error::Error, fs, net::SocketAddr, path::PathBuf, sync::Mutex, time::Duration};
 
 use http::{HeaderMap, header::AUTHORIZATION};
-use pbs_protocol::{GRPC_PORT, OPERATOR_NAME, Order, Report, Transfer, agents_client::AgentsClient};
+use pbs_protocol::{
+    GRPC_PORT, OPERATOR_NAME, Order, Report, Transfer, agents_client::AgentsClient,
+};
 use pbs_supervisor::at;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -51,7 +53,11 @@ impl Operator {
             if let Some((channel, headers)) = self.channel().zip(headers) {
                 *request.metadata_mut() = MetadataMap::from_headers(headers);
                 if let Ok(response) = AgentsClient::new(channel).transfer(request).await {
-                    return response.into_inner().into_iter().map(|refusal| refusal.detail).reduce(|all, next| all + "; " + &next);
+                    return response
+                        .into_inner()
+                        .into_iter()
+                        .map(|refusal| refusal.detail)
+                        .reduce(|all, next| all + "; " + &next);
                 }
             }
             tokio::time::sleep(Duration::from_secs(1)).await;

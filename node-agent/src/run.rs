@@ -51,15 +51,25 @@ impl Relay {
 
     /// The result is reported only after this, so a job that has ended has its output in place.
     async fn deliver(&self, outcome: &mut Outcome) {
-        let Ok(Some((header, _))) = record::read(&self.host.spool.run_directory(self.id)) else { return };
+        let Ok(Some((header, _))) = record::read(&self.host.spool.run_directory(self.id)) else {
+            return;
+        };
         let spool = self.host.spool.kept_output(self.id.job);
-        let has_spooled = || header.spools && fs::read_dir(&spool).is_ok_and(|mut files| files.next().is_some());
+        let has_spooled =
+            || header.spools && fs::read_dir(&spool).is_ok_and(|mut files| files.next().is_some());
         let has_run = outcome.cause != Cause::NotStarted;
-        if has_run && (header.stages_out || has_spooled())
-            && let Some(trouble) = self.host.operator.transfer(Transfer { run: self.id, stage: Stage::Out }).await
+        if has_run
+            && (header.stages_out || has_spooled())
+            && let Some(trouble) =
+                self.host.operator.transfer(Transfer { run: self.id, stage: Stage::Out }).await
         {
-            let kept = has_spooled().then(|| format!("; the output is kept in {} on {}", spool.display(), header.slice.node));
-            outcome.add_note(&format!("not all files were delivered: {trouble}{}", kept.unwrap_or_default()));
+            let kept = has_spooled().then(|| {
+                format!("; the output is kept in {} on {}", spool.display(), header.slice.node)
+            });
+            outcome.add_note(&format!(
+                "not all files were delivered: {trouble}{}",
+                kept.unwrap_or_default()
+            ));
         }
     }
 
@@ -118,7 +128,8 @@ impl Relay {
         let plan = async {
             let task = self.host.task(&launch).await?;
             let stages_in = launch.position == 0 && launch.job.options.stage_in.is_some();
-            let stage_in = stages_in.then(|| self.host.operator.transfer(Transfer { run: self.id, stage: Stage::In }));
+            let stage_in = stages_in
+                .then(|| self.host.operator.transfer(Transfer { run: self.id, stage: Stage::In }));
             match futures::future::OptionFuture::from(stage_in).await.flatten() {
                 Some(trouble) => Err(refuse(format!("cannot stage a file in: {trouble}"))),
                 None => Ok(task),

@@ -22,11 +22,7 @@ use tokio::net::UnixListener;
 use tonic::{Status, body::Body};
 use tower::ServiceExt;
 
-use crate::{
-    accounts::LookupError,
-    host::Host,
-    operator::chain,
-};
+use crate::{accounts::LookupError, host::Host, operator::chain};
 
 /// Replaces whatever is at `path`. The mode is in force before anyone can connect.
 pub fn bind_with_mode(path: &Path, mode: u32) -> io::Result<net::UnixListener> {
@@ -102,7 +98,8 @@ async fn pass_on(
     let mut request = request.map(Body::new);
     *request.headers_mut() = headers;
 
-    let channel = host.operator
+    let channel = host
+        .operator
         .channel()
         .ok_or_else(|| Status::unavailable("the node agent has not reached the operator"))?;
     channel.oneshot(request).await.map_err(|error| Status::unavailable(chain(&error)))

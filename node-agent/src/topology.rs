@@ -58,12 +58,22 @@ fn memory_total(meminfo: &Path) -> io::Result<u64> {
 /// In the order of their PCI addresses, which is also how `nvidia-smi` numbers them.
 fn nvidia_gpus(root: &Path, numa_ids: &[u32]) -> Vec<Gpu> {
     let listed = root.join("proc/driver/nvidia/gpus");
-    let addresses: BTreeSet<_> = fs::read_dir(&listed).into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
+    let addresses: BTreeSet<_> = fs::read_dir(&listed)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name())
+        .collect();
     let gpu = |address: &std::ffi::OsString| {
         let information = fs::read_to_string(listed.join(address).join("information")).ok()?;
         let minor = information.lines().find_map(|line| line.strip_prefix("Device Minor:"))?.trim();
-        let numa_id = fs::read_to_string(root.join("sys/bus/pci/devices").join(address).join("numa_node")).unwrap_or_default();
-        let numa_node = numa_ids.iter().position(|id| id.to_string() == numa_id.trim()).map(|position| position as u32);
+        let numa_id =
+            fs::read_to_string(root.join("sys/bus/pci/devices").join(address).join("numa_node"))
+                .unwrap_or_default();
+        let numa_node = numa_ids
+            .iter()
+            .position(|id| id.to_string() == numa_id.trim())
+            .map(|position| position as u32);
         Some(Gpu { device: format!("/dev/nvidia{minor}"), numa_node })
     };
     addresses.iter().filter_map(gpu).collect()
@@ -135,7 +145,9 @@ impl Topology {
         domains
             .map(|(domain, (_, memory))| Domain {
                 cores: cores_in(domain).collect(),
-                memory: *memory, gpus: IndexSet::default() })
+                memory: *memory,
+                gpus: IndexSet::default(),
+            })
             .collect()
     }
 
@@ -209,7 +221,10 @@ mod tests {
                 format!("{},{}", cpu % 4, cpu % 4 + 4),
             );
         }
-        write("../../../proc/driver/nvidia/gpus/0000:b1:00.0/information".into(), "Model: X\nDevice Minor: \t 3".into());
+        write(
+            "../../../proc/driver/nvidia/gpus/0000:b1:00.0/information".into(),
+            "Model: X\nDevice Minor: \t 3".into(),
+        );
         write("../../bus/pci/devices/0000:b1:00.0/numa_node".into(), "1".into());
         Topology::discover(root.path(), &"0-7".parse().unwrap()).unwrap()
     }
@@ -219,7 +234,8 @@ mod tests {
         let slice = Slice {
             node: "n".into(),
             cores: cores.parse().unwrap(),
-            gpus: IndexSet::default(), threads: false,
+            gpus: IndexSet::default(),
+            threads: false,
             fenced: false,
             memory,
             bounded,
@@ -234,7 +250,11 @@ mod tests {
         assert_eq!(topology.gpus, [Gpu { device: "/dev/nvidia3".into(), numa_node: Some(1) }]);
         assert_eq!(
             topology.domains()[1],
-            Domain { cores: "2-3".parse().unwrap(), memory: Size(16 << 30), gpus: IndexSet::default() }
+            Domain {
+                cores: "2-3".parse().unwrap(),
+                memory: Size(16 << 30),
+                gpus: IndexSet::default()
+            }
         );
         assert_eq!(locate(&topology, "2", true).unwrap(), "1,5 on 1");
         assert_eq!(locate(&topology, "2", false).unwrap(), "1,5 on 0-1");

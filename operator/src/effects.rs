@@ -100,7 +100,8 @@ impl Writer {
             settings: Arc::new(settings.clone()),
             state,
             events,
-            deletes: Arc::new(Semaphore::new(DELETES_AT_ONCE)), mails: Arc::new(Semaphore::new(MAILS_AT_ONCE)),
+            deletes: Arc::new(Semaphore::new(DELETES_AT_ONCE)),
+            mails: Arc::new(Semaphore::new(MAILS_AT_ONCE)),
         }
     }
 
@@ -175,7 +176,11 @@ impl Writer {
             Effect::Mail(about, mail) => {
                 let _turn = self.mails.acquire().await;
                 if let Err(error) = crate::mail::send(mail).await {
-                    self.start(Effect::Warn { about, reason: "MailFailed".to_owned(), note: error.to_string() });
+                    self.start(Effect::Warn {
+                        about,
+                        reason: "MailFailed".to_owned(),
+                        note: error.to_string(),
+                    });
                 }
             }
             Effect::DeleteBallast(name) => {

@@ -44,7 +44,12 @@ impl Questions {
         self.open.lock().await.remove(&(node, ticket)).map(|waiting| waiting.send(reply));
     }
 
-    pub async fn about_file(&self, job: &JobContext, (reach, file): &Place, operation: FileOperation) -> Reply {
+    pub async fn about_file(
+        &self,
+        job: &JobContext,
+        (reach, file): &Place,
+        operation: FileOperation,
+    ) -> Reply {
         self.ask(reach, Question::File { job: job.clone(), file: file.clone(), operation }).await
     }
 
@@ -52,9 +57,14 @@ impl Questions {
     pub async fn copy(&self, job: &JobContext, from: &Place, to: &Place) -> Result<(), String> {
         let mut offset = 0;
         loop {
-            let chunk = match (self.about_file(job, from, FileOperation::Read { offset }).await?, &from.1) {
+            let chunk = match (
+                self.about_file(job, from, FileOperation::Read { offset }).await?,
+                &from.1,
+            ) {
                 (Some(chunk), _) => chunk,
-                (None, JobFile::Staged(path)) => return Err(format!("there is no {path} on {}", from.0.0)),
+                (None, JobFile::Staged(path)) => {
+                    return Err(format!("there is no {path} on {}", from.0.0));
+                }
                 // It went straight to its place.
                 (None, _) => return Ok(()),
             };

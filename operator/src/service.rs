@@ -1,6 +1,11 @@
 //! The gRPC services. They find out who calls, and leave every decision to the state.
 
-use std::{convert::Infallible, net::IpAddr, sync::Arc, time::{Duration, Instant}};
+use std::{
+    convert::Infallible,
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::{
     StreamExt,
@@ -9,8 +14,9 @@ use futures::{
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use pbs_crds::PbsJob;
 use pbs_protocol::{
-    Answer, Cancel, Everything, FileOperation, Question, TerminalCall, Transfer, GRPC_PORT, JobQuery, JobView, NodeView, Order, OutputChunk,
-    OutputQuery, QueueView, Refusals, Report, Submit, TUNNEL_PORT,
+    Answer, Cancel, Everything, FileOperation, GRPC_PORT, JobQuery, JobView, NodeView, Order,
+    OutputChunk, OutputQuery, Question, QueueView, Refusals, Report, Submit, TUNNEL_PORT,
+    TerminalCall, Transfer,
     agents_server::{Agents, AgentsServer},
     commands_server::{Commands, CommandsServer},
 };
@@ -163,7 +169,9 @@ impl Service {
                 Report::Host(report) => {
                     state.tell(move |state| state.host_reported(&node, &connection, report)).await
                 }
-                Report::Answer { ticket, reply } => self.0.questions.answered(node, ticket, reply).await,
+                Report::Answer { ticket, reply } => {
+                    self.0.questions.answered(node, ticket, reply).await
+                }
             }
         }
         state.tell(move |state| state.node_disconnected(&node, &connection)).await;
@@ -220,7 +228,12 @@ impl Commands for Service {
 
     async fn output(&self, request: Request<OutputQuery>) -> Reply<Answer<OutputChunk>> {
         let offset = request.get_ref().offset;
-        let (job, places) = match self.ask(request, |state, caller, query| state.locate_output(caller, query.job, query.stream)).await? {
+        let (job, places) = match self
+            .ask(request, |state, caller, query| {
+                state.locate_output(caller, query.job, query.stream)
+            })
+            .await?
+        {
             Ok(found) => found,
             Err(refusal) => return Ok(Response::new(Err(refusal))),
         };
@@ -229,18 +242,28 @@ impl Commands for Service {
             match self.0.questions.about_file(&job, &place, FileOperation::Read { offset }).await {
                 Ok(Some(chunk)) => return Ok(Response::new(Ok(chunk))),
                 Ok(None) => {}
-                Err(cause) => answer = Err(ErrorCode::Unavailable.because(format!("cannot read the output: {cause}"))),
+                Err(cause) => {
+                    answer =
+                        Err(ErrorCode::Unavailable
+                            .because(format!("cannot read the output: {cause}")))
+                }
             }
         }
         Ok(Response::new(answer))
     }
 
     async fn terminal(&self, request: Request<TerminalCall>) -> Reply<Answer<OutputChunk>> {
-        let (found, request) = self.ask(request, |state, caller, call| (state.locate_terminal(caller, call.job), call.request)).await?;
+        let (found, request) = self
+            .ask(request, |state, caller, call| {
+                (state.locate_terminal(caller, call.job), call.request)
+            })
+            .await?;
         let exchange = async {
             let (run, reach) = found?;
             let reply = self.0.questions.ask(&reach, Question::Terminal { run, request }).await;
-            reply.map(Option::unwrap_or_default).map_err(|cause| ErrorCode::Unavailable.because(cause))
+            reply
+                .map(Option::unwrap_or_default)
+                .map_err(|cause| ErrorCode::Unavailable.because(cause))
         };
         Ok(Response::new(exchange.await))
     }
@@ -251,7 +274,8 @@ impl Agents for Service {
     type AttachStream = Items<Order>;
 
     async fn transfer(&self, request: Request<Transfer>) -> Reply<Refusals> {
-        let (node, Transfer { run, stage }) = (self.0.authenticator.node(request.metadata()).await?, *request.get_ref());
+        let (node, Transfer { run, stage }) =
+            (self.0.authenticator.node(request.metadata()).await?, *request.get_ref());
         let since = Instant::now();
         let (job, copies) = loop {
             let node = node.clone();
@@ -259,7 +283,9 @@ impl Agents for Service {
             let is_up = |((_, connection), _): &Place| connection.is_some();
             match plan {
                 // An agent that is being replaced is back soon.
-                Ok((_, copies)) if since.elapsed() < AGENT_PATIENCE && !copies.iter().all(|(from, to)| is_up(from) && is_up(to)) => {}
+                Ok((_, copies))
+                    if since.elapsed() < AGENT_PATIENCE
+                        && !copies.iter().all(|(from, to)| is_up(from) && is_up(to)) => {}
                 Ok(plan) => break plan,
                 Err(refusal) => return Ok(Response::new(vec![refusal])),
             }
@@ -267,10 +293,20 @@ impl Agents for Service {
         };
         let mut failures = Vec::new();
         for (from, to) in &copies {
-            failures.extend(self.0.questions.copy(&job, from, to).await.err().map(|cause| ErrorCode::Unavailable.because(cause)));
+            failures.extend(
+                self.0
+                    .questions
+                    .copy(&job, from, to)
+                    .await
+                    .err()
+                    .map(|cause| ErrorCode::Unavailable.because(cause)),
+            );
         }
         // A node that went away halfway deserves another try, which the caller makes.
-        match copies.iter().any(|(_, ((_, connection), _))| connection.as_ref().is_some_and(Connection::is_closed)) {
+        match copies
+            .iter()
+            .any(|(_, ((_, connection), _))| connection.as_ref().is_some_and(Connection::is_closed))
+        {
             true if !failures.is_empty() => Err(Status::unavailable("a node went away")),
             _ => Ok(Response::new(failures)),
         }

@@ -2,11 +2,16 @@
 //!
 //! It opens with [`Order::Welcome`], which the agent answers with [`Report::Hello`].
 
-use std::{collections::BTreeMap, net::{IpAddr, SocketAddr}, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use pbs_crds::{HealthChecks, NodeFacts};
 use pbs_syntax::{
-    IndexSet, JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop, Stream, TerminalRequest,
+    IndexSet, JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop, Stream,
+    TerminalRequest,
 };
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -37,14 +42,24 @@ pub enum Order {
     DiscardOutput(Uuid),
     /// What to check, and the scratch directory if it is not the default.
     Examine(HealthChecks, Option<String>),
-    Ask { ticket: u64, question: Box<Question> },
+    Ask {
+        ticket: u64,
+        question: Box<Question>,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Question {
     /// Done as the job's user.
-    File { job: JobContext, file: JobFile, operation: FileOperation },
-    Terminal { run: RunId, request: TerminalRequest },
+    File {
+        job: JobContext,
+        file: JobFile,
+        operation: FileOperation,
+    },
+    Terminal {
+        run: RunId,
+        request: TerminalRequest,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -58,8 +73,13 @@ pub enum JobFile {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum FileOperation {
-    Read { offset: u64 },
-    Write { chunk: OutputChunk, is_first: bool },
+    Read {
+        offset: u64,
+    },
+    Write {
+        chunk: OutputChunk,
+        is_first: bool,
+    },
     /// Makes what was written durable, and puts it in its place.
     Finish,
     Remove,
@@ -84,7 +104,9 @@ pub enum Report {
     Run(RunId, RunState),
     Host(HostReport),
     /// `None` if the node has no such file.
-    Answer { ticket: u64, reply: Result<Option<OutputChunk>, String>,
+    Answer {
+        ticket: u64,
+        reply: Result<Option<OutputChunk>, String>,
     },
 }
 

@@ -26,7 +26,8 @@ pub const CA_CONFIG_MAP: &str = "kube-pbs-ca";
 pub const AGENT_ACCOUNT: &str = "kube-pbs-agent";
 
 /// The commands that the binary also answers to as a link of that name.
-pub const COMMANDS: [&str; 8] = ["qsub", "qstat", "qdel", "pbsnodes", "qnodes", "pbsdsh", "pbs_tmrsh", "kubectl-pbs"];
+pub const COMMANDS: [&str; 8] =
+    ["qsub", "qstat", "qdel", "pbsnodes", "qnodes", "pbsdsh", "pbs_tmrsh", "kubectl-pbs"];
 
 /// Where commands find the node agent, unless the variable below says otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/kube-pbs/agent.sock";

@@ -24,6 +24,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use demo::demo;
 pub use image::Image;
+pub use programs::Mpi;
 
 use crate::{
     control_plane::ControlPlane, kubelets::Kubelets, processes::Processes, programs::Programs,

@@ -74,28 +74,39 @@ fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<Command>) -> Result<Pat
     Ok(directory)
 }
 
-/// The `bin` directory of the pinned versions.
-fn kubernetes() -> Result<PathBuf> {
-    let prefix = cached(INSTALLATION, |prefix| {
+/// A prefix with these packages of conda-forge.
+fn from_conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    cached(name, |prefix| {
         let client = ["micromamba", "mamba", "conda"].into_iter().find_map(|name| which::which(name).ok()).context(
             "the sandbox needs etcd, kube-apiserver, kubectl and helm, and installs them with a conda client, but \
              there is none; install micromamba (https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html), \
              or put those four programs on PATH",
         )?;
         let mut install = Command::new(client);
-        install.args([
-            "create",
-            "--yes",
-            "--quiet",
-            "--override-channels",
-            "--channel",
-            "conda-forge",
-            "--prefix",
-        ]);
-        install.arg(prefix).args(PACKAGES);
+        install.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
+        install.arg(prefix).args(packages);
         Ok(install)
-    });
-    Ok(prefix?.join("bin"))
+    })
+}
+
+/// The `bin` directory of the pinned versions.
+fn kubernetes() -> Result<PathBuf> {
+    Ok(from_conda(INSTALLATION, &PACKAGES)?.join("bin"))
+}
+
+/// Stock MPI packages, to try jobs with.
+pub struct Mpi {
+    /// Debian's Open MPI and MPICH, to be laid over a node's `/usr`.
+    pub debian: PathBuf,
+    /// The prefix of conda-forge's Open MPI 5.
+    pub conda: PathBuf,
+}
+
+impl Mpi {
+    pub fn get() -> Result<Self> {
+        let packages = ["openmpi-bin", "libopenmpi-dev", "mpich", "libmpich-dev"];
+        Ok(Self { debian: Unpacked::get("debian-mpi", &packages)?.0, conda: from_conda("openmpi-5", &["openmpi=5"])? })
+    }
 }
 
 /// Debian's packages, unpacked into a directory of their own.

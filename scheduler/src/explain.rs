@@ -113,7 +113,10 @@ fn obstacle(idle: &Nodes, request: &Request) -> String {
             matching.iter().filter(|node| node.room_for(chunk, Demand::default()) > 0).count();
         let gpus = matching.iter().map(|node| node.gpus()).max().unwrap_or(0);
         if u64::from(chunk.gpus) > gpus {
-            Some(format!("it needs {} GPUs on one node, and the most that any offers is {gpus}", chunk.gpus))
+            Some(format!(
+                "it needs {} GPUs on one node, and the most that any offers is {gpus}",
+                chunk.gpus
+            ))
         } else if u64::from(chunk.cores) > cores {
             let is_shared = matching.iter().any(|node| node.ceiling.is_some());
             let fix = if is_shared {

@@ -150,7 +150,10 @@ impl Node {
                 }
             }
         }
-        slice.gpus.iter().for_each(|gpu| _ = self.gpu_holders.entry(gpu).and_modify(|holders| *holders -= 1));
+        slice
+            .gpus
+            .iter()
+            .for_each(|gpu| _ = self.gpu_holders.entry(gpu).and_modify(|holders| *holders -= 1));
         self.gpu_holders.retain(|_, holders| *holders > 0);
         for (charged, size) in self.charged.iter_mut().zip(&slice.memory) {
             *charged = charged.saturating_sub(size.0);
@@ -159,7 +162,12 @@ impl Node {
 
     /// This node with no job running on it.
     pub(crate) fn emptied(&self) -> Self {
-        let mut node = Self { holders: BTreeMap::new(), gpu_holders: BTreeMap::new(), charged: Vec::new(), ..self.clone() };
+        let mut node = Self {
+            holders: BTreeMap::new(),
+            gpu_holders: BTreeMap::new(),
+            charged: Vec::new(),
+            ..self.clone()
+        };
         node.offer(self.domains.clone());
         node
     }
@@ -176,9 +184,15 @@ impl Node {
 
     /// How many copies of `chunk` fit beside `demand`.
     pub(crate) fn room_for(&self, chunk: &Chunk, demand: Demand) -> u64 {
-        let free_gpus = || (0..self.domains.len()).flat_map(|domain| self.free_gpus_in(domain)).count() as u64;
-        let by_gpus = if chunk.gpus == 0 { u64::MAX } else { free_gpus().saturating_sub(demand.gpus) / u64::from(chunk.gpus) };
-        let by_cores = by_gpus.min(self.free_cores().saturating_sub(demand.cores) / u64::from(chunk.cores));
+        let free_gpus =
+            || (0..self.domains.len()).flat_map(|domain| self.free_gpus_in(domain)).count() as u64;
+        let by_gpus = if chunk.gpus == 0 {
+            u64::MAX
+        } else {
+            free_gpus().saturating_sub(demand.gpus) / u64::from(chunk.gpus)
+        };
+        let by_cores =
+            by_gpus.min(self.free_cores().saturating_sub(demand.cores) / u64::from(chunk.cores));
         if by_cores == 0 {
             return 0;
         }
@@ -237,7 +251,11 @@ impl Node {
         Slice {
             node: name.clone(),
             cores,
-            gpus: order.iter().flat_map(|&domain| self.free_gpus_in(domain)).take(demand.gpus as usize).collect(),
+            gpus: order
+                .iter()
+                .flat_map(|&domain| self.free_gpus_in(domain))
+                .take(demand.gpus as usize)
+                .collect(),
             threads: self.threads,
             fenced: self.share.is_some(),
             memory,

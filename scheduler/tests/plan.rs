@@ -20,7 +20,11 @@ fn cluster(nodes: u32) -> Cluster {
         node.properties.extend((number == 1).then(|| "big".into()));
         node.offer(
             ["0-3", "4-7"]
-                .map(|cores| Domain { cores: cores.parse().unwrap(), memory: Size(8 * GB), gpus: Default::default() })
+                .map(|cores| Domain {
+                    cores: cores.parse().unwrap(),
+                    memory: Size(8 * GB),
+                    gpus: Default::default(),
+                })
                 .into(),
         );
         cluster.nodes.insert(format!("n{number}.lab").as_str().into(), node);
@@ -217,7 +221,17 @@ fn on_a_shared_node_jobs_start_only_within_what_is_held() {
 #[test]
 fn a_gpu_comes_with_the_cores_beside_it_and_goes_to_one_job() {
     let mut cluster = cluster(1);
-    let domain = |cores: &str, gpus: &str| Domain { cores: cores.parse().unwrap(), memory: Size(8 * GB), gpus: gpus.parse().unwrap() };
-    cluster.nodes.values_mut().for_each(|node| node.offer(vec![domain("0-3", "0"), domain("4-7", "1-2")]));
-    assert_eq!(hosts(&mut cluster, &["nodes=1:ppn=2:gpus=2", "gpus=2", "select=1:ngpus=1", "gpus=1", ""]), ["n1/4-5", "-", "n1/0", "-", "n1/6"]);
+    let domain = |cores: &str, gpus: &str| Domain {
+        cores: cores.parse().unwrap(),
+        memory: Size(8 * GB),
+        gpus: gpus.parse().unwrap(),
+    };
+    cluster
+        .nodes
+        .values_mut()
+        .for_each(|node| node.offer(vec![domain("0-3", "0"), domain("4-7", "1-2")]));
+    assert_eq!(
+        hosts(&mut cluster, &["nodes=1:ppn=2:gpus=2", "gpus=2", "select=1:ngpus=1", "gpus=1", ""]),
+        ["n1/4-5", "-", "n1/0", "-", "n1/6"]
+    );
 }

@@ -55,7 +55,8 @@ impl CgroupV1 {
             cpuset: find("cpuset")?,
             memory: find("memory")?,
             cpuacct: find("cpuacct")?,
-            freezer: find("freezer")?, devices: find("devices")?,
+            freezer: find("freezer")?,
+            devices: find("devices")?,
         })
     }
 
@@ -69,7 +70,8 @@ impl CgroupV1 {
     /// so those that carry nothing over are kept, for whichever run next has the same first slot.
     pub(crate) fn cell(&self, run: RunId, first_slot: u32) -> Self {
         Self {
-            memory: self.memory.join(run.to_string()), devices: self.devices.join(run.to_string()),
+            memory: self.memory.join(run.to_string()),
+            devices: self.devices.join(run.to_string()),
             ..self.child(&format!("slot-{first_slot}"))
         }
     }
@@ -83,7 +85,10 @@ impl CgroupV1 {
     }
 
     pub(crate) fn remove_pool(&self) -> io::Result<()> {
-        self.directories().into_iter().chain([&self.devices]).try_for_each(|directory| remove_tree(directory))
+        self.directories()
+            .into_iter()
+            .chain([&self.devices])
+            .try_for_each(|directory| remove_tree(directory))
     }
 }
 
@@ -113,13 +118,18 @@ impl Cgroup for CgroupV1 {
 
     fn deny(&self, devices: &[(u32, u32)]) -> io::Result<()> {
         at(&self.devices, fs::create_dir_all(&self.devices))?;
-        devices.iter().try_for_each(|(major, minor)| write(&self.devices, "devices.deny", format!("c {major}:{minor} rwm")))
+        devices.iter().try_for_each(|(major, minor)| {
+            write(&self.devices, "devices.deny", format!("c {major}:{minor} rwm"))
+        })
     }
 
     fn enter(&self) -> io::Result<()> {
         // Unlike `cgroup.procs`, this takes no system-wide lock.
         let devices = Some(&self.devices).filter(|devices| devices.exists());
-        self.directories().into_iter().chain(devices).try_for_each(|directory| write(directory, "tasks", 0))
+        self.directories()
+            .into_iter()
+            .chain(devices)
+            .try_for_each(|directory| write(directory, "tasks", 0))
     }
 
     fn members(&self) -> Vec<Pid> {

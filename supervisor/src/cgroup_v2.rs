@@ -45,12 +45,18 @@ impl Cgroup for CgroupV2 {
         };
         let load = |register: u8, offset| instruction(0x61, 0x10 | register, offset, 0);
         let skip_unless = |register, value, count| instruction(0x55, register, count, value);
-        let answer = |is_allowed: bool| [instruction(0xb7, 0, 0, is_allowed.into()), instruction(0x95, 0, 0, 0)];
+        let answer = |is_allowed: bool| {
+            [instruction(0xb7, 0, 0, is_allowed.into()), instruction(0x95, 0, 0, 0)]
+        };
         // The kernel passes the kind of device in the low half of a word, then its major and minor number.
         const CHARACTER: u32 = 2;
         let mut program = vec![load(2, 0), instruction(0x57, 2, 0, 0xffff), load(3, 4), load(4, 8)];
         for &(major, minor) in devices {
-            program.extend([skip_unless(2, CHARACTER, 4), skip_unless(3, major, 3), skip_unless(4, minor, 2)]);
+            program.extend([
+                skip_unless(2, CHARACTER, 4),
+                skip_unless(3, major, 3),
+                skip_unless(4, minor, 2),
+            ]);
             program.extend(answer(false));
         }
         program.extend(answer(true));

@@ -38,7 +38,19 @@ impl<'a> Family<'a> {
         process::set_child_subreaper(Some(process::getpid()))?;
         let child_events = sys::watch_children()?;
         let reaped_cpu_time = Duration::ZERO;
-        Ok(Self { task, cell, link, child_events, task_listener: None, awaited: None, status: None, reaped_cpu_time, largest_process: 0, start: None, stop: None })
+        Ok(Self {
+            task,
+            cell,
+            link,
+            child_events,
+            task_listener: None,
+            awaited: None,
+            status: None,
+            reaped_cpu_time,
+            largest_process: 0,
+            start: None,
+            stop: None,
+        })
     }
 
     pub fn follow(&mut self, child: Pid) {
@@ -48,7 +60,8 @@ impl<'a> Family<'a> {
     /// Waits for anything to happen, and returns whether no child is left. As a subreaper has a
     /// child for as long as it has any descendant, that means the whole job is gone.
     pub fn wait(&mut self, timeout: Option<Duration>) -> bool {
-        let others = [Some(self.child_events.as_fd()), self.task_listener.as_ref().map(AsFd::as_fd)];
+        let others =
+            [Some(self.child_events.as_fd()), self.task_listener.as_ref().map(AsFd::as_fd)];
         match self.link.wait(&others.into_iter().flatten().collect::<Vec<_>>(), timeout) {
             Some(Command::Start(peers)) => self.start = Some(peers),
             Some(Command::Stop(stop)) => _ = self.stop.get_or_insert(stop),
@@ -61,14 +74,23 @@ impl<'a> Family<'a> {
 
     /// Nothing is read from a caller before its process has become the job's.
     fn take_tasks(&self) {
-        let Some((listener, address)) = self.task_listener.as_ref().and_then(|listener| Some((listener, listener.local_addr().ok()?))) else { return };
+        let Some((listener, address)) = self
+            .task_listener
+            .as_ref()
+            .and_then(|listener| Some((listener, listener.local_addr().ok()?)))
+        else {
+            return;
+        };
         while let Ok((stream, _)) = listener.accept() {
             let _ = sys::fork(|| {
                 sys::close_all_but(&[stream.as_raw_fd()]);
                 sys::forget_inheritance();
                 sys::ignore_broken_pipes();
-                let is_in = process::setsid().is_ok() && launch::enter_job(self.task, self.cell).is_ok();
-                i32::from(!is_in || tasks::server::serve(stream, &self.task.program, address).is_err())
+                let is_in =
+                    process::setsid().is_ok() && launch::enter_job(self.task, self.cell).is_ok();
+                i32::from(
+                    !is_in || tasks::server::serve(stream, &self.task.program, address).is_err(),
+                )
             });
         }
     }
@@ -114,12 +136,22 @@ impl<'a> Family<'a> {
 
     /// Runs `work` in a fork. Returns `None` if the time is up first, or if `gives_way` and the run
     /// is stopped; the fork and its process group are then killed.
-    pub fn run_aside(&mut self, timeout: Duration, gives_way: bool, work: impl FnOnce() -> i32) -> Option<ExitStatus> {
+    pub fn run_aside(
+        &mut self,
+        timeout: Duration,
+        gives_way: bool,
+        work: impl FnOnce() -> i32,
+    ) -> Option<ExitStatus> {
         let (since, child) = (Instant::now(), sys::fork(work).ok()?);
         self.follow(child);
         while self.status.is_none() {
-            let Some(left) = timeout.checked_sub(since.elapsed()).filter(|_| !gives_way || self.stop.is_none()) else {
-                let _ = (process::kill_process_group(child, Signal::KILL), process::kill_process(child, Signal::KILL));
+            let Some(left) =
+                timeout.checked_sub(since.elapsed()).filter(|_| !gives_way || self.stop.is_none())
+            else {
+                let _ = (
+                    process::kill_process_group(child, Signal::KILL),
+                    process::kill_process(child, Signal::KILL),
+                );
                 return None;
             };
             self.wait(Some(left));

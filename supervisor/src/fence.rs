@@ -120,9 +120,7 @@ impl Fence {
     fn partition(&self, jobs: &Path, cpus: &IndexSet) -> io::Result<()> {
         let inside_out: Vec<_> = jobs.ancestors().take(3).collect();
         let set_all = |order: &mut dyn Iterator<Item = &&Path>, cpus: &IndexSet| {
-            order
-                .map(|cgroup| write(cgroup, EXCLUSIVE, format!("{cpus}\n")))
-                .collect::<io::Result<()>>()
+            order.into_iter().try_for_each(|cgroup| write(cgroup, EXCLUSIVE, format!("{cpus}\n")))
         };
         if cpus.is_empty() {
             write(jobs, PARTITION, "member")?;

@@ -47,12 +47,37 @@ impl Hooks {
         [&self.about[..], &[launch::script_in(&task.directory).display().to_string()]].concat()
     }
 
-    pub(crate) fn epilogue_args(&self, task: &Task, session: i32, outcome: &Outcome) -> Vec<String> {
+    pub(crate) fn epilogue_args(
+        &self,
+        task: &Task,
+        session: i32,
+        outcome: &Outcome,
+    ) -> Vec<String> {
         let [id, user, group, name, request, queue, account] = self.about.clone();
         let usage = outcome.usage;
-        let used = format!("cput={},mem={}kb,walltime={}", usage.cput, usage.mem.kilobytes(), usage.walltime);
-        let (status, script) = (outcome.exit_status.unwrap_or(0).to_string(), launch::script_in(&task.directory).display().to_string());
-        vec![id, user, group, name, session.to_string(), request, used, queue, account, status, script]
+        let used = format!(
+            "cput={},mem={}kb,walltime={}",
+            usage.cput,
+            usage.mem.kilobytes(),
+            usage.walltime
+        );
+        let (status, script) = (
+            outcome.exit_status.unwrap_or(0).to_string(),
+            launch::script_in(&task.directory).display().to_string(),
+        );
+        vec![
+            id,
+            user,
+            group,
+            name,
+            session.to_string(),
+            request,
+            used,
+            queue,
+            account,
+            status,
+            script,
+        ]
     }
 }
 
@@ -80,22 +105,42 @@ impl Hook {
         let program = &task.program;
         let attempt = || -> io::Result<Infallible> {
             process::setsid()?;
-            rustix::stdio::dup2_stdout(&printed.0[0]).and(rustix::stdio::dup2_stderr(&printed.0[1]))?;
-            let owner = if self.owner == HookOwner::User { program.account.uid } else { process::geteuid().as_raw() };
+            rustix::stdio::dup2_stdout(&printed.0[0])
+                .and(rustix::stdio::dup2_stderr(&printed.0[1]))?;
+            let owner = if self.owner == HookOwner::User {
+                program.account.uid
+            } else {
+                process::geteuid().as_raw()
+            };
             if self.owner != HookOwner::Root {
-                launch::enter_job(task, cell).map_err(|failure| io::Error::other(failure.message))?;
+                launch::enter_job(task, cell)
+                    .map_err(|failure| io::Error::other(failure.message))?;
             }
             let file = at(&self.path, fs::metadata(&self.path))?;
             if file.uid() != owner || file.mode() & 0o022 != 0 {
-                return Err(io::Error::other(format!("{} must belong to uid {owner}, and be writable by nobody else", self.path.display())));
+                return Err(io::Error::other(format!(
+                    "{} must belong to uid {owner}, and be writable by nobody else",
+                    self.path.display()
+                )));
             }
             let mut command = Command::new(&self.path);
             process::umask(0o022.into());
             sys::forget_inheritance();
-            at(&self.path, Err(command.args(args).env_clear().envs(self.environment(program)).current_dir(self.directory(program)).exec()))
+            at(
+                &self.path,
+                Err(command
+                    .args(args)
+                    .env_clear()
+                    .envs(self.environment(program))
+                    .current_dir(self.directory(program))
+                    .exec()),
+            )
         };
         let Err(error) = attempt();
-        if error.kind() == io::ErrorKind::NotFound && self.owner != HookOwner::User && !self.path.exists() {
+        if error.kind() == io::ErrorKind::NotFound
+            && self.owner != HookOwner::User
+            && !self.path.exists()
+        {
             return 0;
         }
         eprintln!("=>> PBS: {error}");
@@ -109,17 +154,35 @@ impl Hook {
 
     /// Root's scripts get none of the variables that the job's user chose.
     fn environment<'a>(&self, program: &'a Program) -> Vec<(&'a str, &'a str)> {
-        let safe = ["PBS_JOBID", "PBS_NODENUM", "PBS_NODEFILE", "PBS_GPUFILE", "PBS_O_WORKDIR", "PBS_NUM_NODES", "PBS_NUM_PPN", "PBS_NP", "TMPDIR"];
+        let safe = [
+            "PBS_JOBID",
+            "PBS_NODENUM",
+            "PBS_NODEFILE",
+            "PBS_GPUFILE",
+            "PBS_O_WORKDIR",
+            "PBS_NUM_NODES",
+            "PBS_NUM_PPN",
+            "PBS_NP",
+            "TMPDIR",
+        ];
         let all = program.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         match self.owner {
-            HookOwner::Root => all.filter(|(name, _)| safe.contains(name)).chain([("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")]).collect(),
+            HookOwner::Root => all
+                .filter(|(name, _)| safe.contains(name))
+                .chain([("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")])
+                .collect(),
             HookOwner::RootForUser | HookOwner::User => all.collect(),
         }
     }
 
     /// Exit code 1 ends the job. Any other failure, or running out of time, queues it again.
-    pub(crate) fn verdict(&self, status: Option<ExitStatus>, node: &pbs_syntax::NodeName) -> Result<(), Outcome> {
-        let how = status.map_or("did not end in time".to_owned(), |status| format!("ended with {status}"));
+    pub(crate) fn verdict(
+        &self,
+        status: Option<ExitStatus>,
+        node: &pbs_syntax::NodeName,
+    ) -> Result<(), Outcome> {
+        let how = status
+            .map_or("did not end in time".to_owned(), |status| format!("ended with {status}"));
         let message = format!("the prologue {} on {node} {how}", self.path.display());
         let (cause, exit_status) = match status.and_then(|status| status.code()) {
             Some(0) => return Ok(()),

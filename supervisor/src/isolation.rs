@@ -96,8 +96,12 @@ impl Cell {
         let Some(cgroup) = &self.0 else { return Ok(()) };
         cgroup.create(&task.cpus, &task.numa_nodes)?;
         if !task.denied_devices.is_empty() {
-            let numbers = |path: &std::path::PathBuf| crate::at(path, rustix::fs::stat(path)).map(|found| (major(found.st_rdev), minor(found.st_rdev)));
-            cgroup.deny(&task.denied_devices.iter().map(numbers).collect::<io::Result<Vec<_>>>()?)?;
+            let numbers = |path: &std::path::PathBuf| {
+                crate::at(path, rustix::fs::stat(path))
+                    .map(|found| (major(found.st_rdev), minor(found.st_rdev)))
+            };
+            cgroup
+                .deny(&task.denied_devices.iter().map(numbers).collect::<io::Result<Vec<_>>>()?)?;
         }
         task.header.slice.memory_limit().map_or(Ok(()), |limit| cgroup.limit_memory(limit))
     }

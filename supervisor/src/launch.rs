@@ -41,13 +41,22 @@ pub(crate) fn give(account: &Account, path: &Path, bytes: &[u8], mode: u32) -> i
 /// Makes the job's files and its scratch directory.
 pub(crate) fn stage(task: &Task) -> io::Result<()> {
     let account = &task.program.account;
-    task.program.files.iter().try_for_each(|(path, text)| give(account, path, text.as_bytes(), 0o644))?;
+    task.program
+        .files
+        .iter()
+        .try_for_each(|(path, text)| give(account, path, text.as_bytes(), 0o644))?;
     if let Some(Exec::Script { text, .. }) = &task.program.exec {
         give(account, &script_in(&task.directory), text.as_bytes(), 0o500)?;
     }
     // It must be new: one that is there could be someone else's, or a link.
     let scratch = &task.header.scratch;
-    at(scratch, fs::DirBuilder::new().mode(0o700).create(scratch).and_then(|()| lchown(scratch, Some(account.uid), None)))
+    at(
+        scratch,
+        fs::DirBuilder::new()
+            .mode(0o700)
+            .create(scratch)
+            .and_then(|()| lchown(scratch, Some(account.uid), None)),
+    )
 }
 
 pub(crate) fn script_in(directory: &Path) -> PathBuf {
@@ -70,15 +79,23 @@ impl Launched {
 }
 
 /// `address` is where tasks are taken, and `preamble` what the prologues printed.
-pub(crate) fn launch(task: &Task, exec: &Exec, cell: &Cell, address: SocketAddr, preamble: &[Vec<u8>; 2]) -> io::Result<Launched> {
+pub(crate) fn launch(
+    task: &Task,
+    exec: &Exec,
+    cell: &Cell,
+    address: SocketAddr,
+    preamble: &[Vec<u8>; 2],
+) -> io::Result<Launched> {
     let (complaint, mut complain) = io::pipe()?;
     let pid = sys::fork(|| {
-        become_job(task, exec, cell, address, preamble, complain.as_raw_fd()).unwrap_or_else(|failure| {
-            // Until the output files are open this goes nowhere.
-            let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
-            let _ = complain.write_all(&line(&failure));
-            254
-        })
+        become_job(task, exec, cell, address, preamble, complain.as_raw_fd()).unwrap_or_else(
+            |failure| {
+                // Until the output files are open this goes nowhere.
+                let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
+                let _ = complain.write_all(&line(&failure));
+                254
+            },
+        )
     })?;
     Ok(Launched { pid, complaint })
 }
@@ -94,35 +111,58 @@ pub(crate) fn enter_job(task: &Task, cell: &Cell) -> Result<(), Outcome> {
     cell.enter(&task.cpus).map_err(|error| Outcome::new(Cause::NotStarted, error.to_string()))?;
     // When the pool runs out, jobs that named no memory die before those within their request.
     // Lowering the score can be forbidden, which leaves the job no worse off.
-    let _ = fs::write("/proc/self/oom_score_adj", if task.header.slice.bounded { "0" } else { "1000" });
-    set_limits(&task.program.limits)
-        .and_then(|()| become_user(&task.program.account))
-        .map_err(|error| failed(task, Outcome::BAD_START, "set the job's limits and user", error, ""))?;
+    let _ =
+        fs::write("/proc/self/oom_score_adj", if task.header.slice.bounded { "0" } else { "1000" });
+    set_limits(&task.program.limits).and_then(|()| become_user(&task.program.account)).map_err(
+        |error| failed(task, Outcome::BAD_START, "set the job's limits and user", error, ""),
+    )?;
     process::umask(Mode::from(task.program.umask));
     Ok(())
 }
 
 /// Returns only from an interactive job, with its exit code.
-fn become_job(task: &Task, exec: &Exec, cell: &Cell, address: SocketAddr, preamble: &[Vec<u8>; 2], complaint: i32) -> Result<i32, Outcome> {
+fn become_job(
+    task: &Task,
+    exec: &Exec,
+    cell: &Cell,
+    address: SocketAddr,
+    preamble: &[Vec<u8>; 2],
+    complaint: i32,
+) -> Result<i32, Outcome> {
     let program = &task.program;
     let listen = || {
         let (_handle, path) = link::socket_named(&task.directory, terminal::SOCKET)?;
         UnixListener::bind(path)
     };
-    let terminal = process::setsid().map_err(Into::into).and_then(|_| matches!(exec, Exec::Interactive { .. }).then(listen).transpose());
+    let terminal = process::setsid()
+        .map_err(Into::into)
+        .and_then(|_| matches!(exec, Exec::Interactive { .. }).then(listen).transpose());
     let terminal = terminal.map_err(|error| Outcome::new(Cause::NotStarted, error.to_string()))?;
     enter_job(task, cell)?;
 
     let redirect = |[stdout, stderr]: &[crate::Destination; 2]| {
-        let (mut stderr, mut stdout) = (stderr.open(!program.is_rerun)?, stdout.open(!program.is_rerun)?);
+        let (mut stderr, mut stdout) =
+            (stderr.open(!program.is_rerun)?, stdout.open(!program.is_rerun)?);
         stdout.write_all(&preamble[0]).and(stderr.write_all(&preamble[1]))?;
         io::Result::Ok(stdio::dup2_stdout(stdout).and(stdio::dup2_stderr(stderr))?)
     };
     program.streams.iter().try_for_each(redirect).map_err(|error| {
-        failed(task, Outcome::BAD_OUTPUT, "write the job's output", error, "; name a directory that the user can write to there")
+        failed(
+            task,
+            Outcome::BAD_OUTPUT,
+            "write the job's output",
+            error,
+            "; name a directory that the user can write to there",
+        )
     })?;
     at(&program.start_directory, process::chdir(&program.start_directory)).map_err(|error| {
-        failed(task, Outcome::BAD_DIRECTORY, "enter the starting directory", error, "; create it, or name another with -d")
+        failed(
+            task,
+            Outcome::BAD_DIRECTORY,
+            "enter the starting directory",
+            error,
+            "; create it, or name another with -d",
+        )
     })?;
 
     let start = || {
@@ -138,7 +178,9 @@ fn become_job(task: &Task, exec: &Exec, cell: &Cell, address: SocketAddr, preamb
         };
         at(command.get_program().as_ref(), result)
     };
-    start().map_err(|error| failed(task, Outcome::BAD_COMMAND, "start the job", error, "; check the program's path"))
+    start().map_err(|error| {
+        failed(task, Outcome::BAD_COMMAND, "start the job", error, "; check the program's path")
+    })
 }
 
 fn set_limits(limits: &Limits) -> io::Result<()> {
@@ -163,7 +205,9 @@ pub(crate) fn become_user(account: &Account) -> io::Result<()> {
         let refusal = format!("the node agent is not root, so it cannot act as {}", account.name);
         return if uid == process::geteuid() { Ok(()) } else { Err(io::Error::other(refusal)) };
     }
-    thread::set_thread_groups(&account.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    thread::set_thread_groups(
+        &account.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>(),
+    )?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     Ok(thread::set_thread_res_uid(uid, uid, uid)?)
 }
@@ -190,10 +234,17 @@ fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
         // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
         Exec::Script { shell, args, commands_dir, .. } => {
             let script = script_in(directory).display().to_string();
-            let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str)).map_err(io::Error::other)?;
+            let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str))
+                .map_err(io::Error::other)?;
             // This comes after the profile, which often sets PATH from nothing.
-            let commands = shlex::try_quote(&commands_dir.to_string_lossy()).map_err(io::Error::other)?.into_owned();
-            let set = if shell.to_string_lossy().ends_with("csh") { "setenv PATH " } else { "export PATH=" };
+            let commands = shlex::try_quote(&commands_dir.to_string_lossy())
+                .map_err(io::Error::other)?
+                .into_owned();
+            let set = if shell.to_string_lossy().ends_with("csh") {
+                "setenv PATH "
+            } else {
+                "export PATH="
+            };
             let mut input = File::from(rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC)?);
             writeln!(input, "{set}{commands}:\"$PATH\"; exec {words}")?;
             input.rewind()?;

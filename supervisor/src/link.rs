@@ -72,14 +72,13 @@ impl Link {
     }
 
     /// Waits for a command, for one of `others` to turn readable, or for the time to pass.
-    pub fn wait(
-        &mut self,
-        others: &[BorrowedFd],
-        timeout: Option<Duration>,
-    ) -> Option<Command> {
+    pub fn wait(&mut self, others: &[BorrowedFd], timeout: Option<Duration>) -> Option<Command> {
         if self.agent.as_ref().is_none_or(|agent| agent.buffer().is_empty()) {
             let agent = self.agent.as_ref().map(|agent| agent.get_ref().as_fd());
-            let watched = [Some(self.listener.as_fd()), agent].into_iter().flatten().chain(others.iter().copied());
+            let watched = [Some(self.listener.as_fd()), agent]
+                .into_iter()
+                .flatten()
+                .chain(others.iter().copied());
             let mut fds: Vec<_> =
                 watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             poll(&mut fds, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref())

@@ -16,8 +16,18 @@ const CHUNK: u64 = 512 << 10;
 
 /// What `statfs` calls NFS, CIFS, SMB2, Lustre, GPFS, BeeGFS, CephFS, PanFS, AFS, GFS2, OCFS2 and WekaFS.
 const NETWORK_FILE_SYSTEMS: [u32; 12] = [
-    0x6969, 0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x4750_4653, 0x1983_0326, 0x00c3_6400, 0xaad7_aaea, 0x5346_414f, 0x0116_1970,
-    0x7461_636f, 0x1803_1977,
+    0x6969,
+    0xff53_4d42,
+    0xfe53_4d42,
+    0x0bd0_0bd0,
+    0x4750_4653,
+    0x1983_0326,
+    0x00c3_6400,
+    0xaad7_aaea,
+    0x5346_414f,
+    0x0116_1970,
+    0x7461_636f,
+    0x1803_1977,
 ];
 
 fn locate(file: &OutputFile) -> PathBuf {
@@ -27,7 +37,10 @@ fn locate(file: &OutputFile) -> PathBuf {
 /// Appending lets both streams, and the supervisor's last word, share one file.
 fn open_to_append(path: &Path, truncate: bool) -> io::Result<File> {
     let flags = libc::O_APPEND | libc::O_NOCTTY;
-    at(path, File::options().write(true).create(true).truncate(truncate).custom_flags(flags).open(path))
+    at(
+        path,
+        File::options().write(true).create(true).truncate(truncate).custom_flags(flags).open(path),
+    )
 }
 
 impl Destination {
@@ -38,7 +51,11 @@ impl Destination {
             let nearest = path.ancestors().find_map(|ancestor| rustix::fs::statfs(ancestor).ok());
             nearest.is_some_and(|found| NETWORK_FILE_SYSTEMS.contains(&(found.f_type as u32)))
         };
-        let is_shared = |shared: &[PathBuf]| path.starts_with("/dev/null") || shared.iter().any(|top| path.starts_with(top)) || is_on_network(&path);
+        let is_shared = |shared: &[PathBuf]| {
+            path.starts_with("/dev/null")
+                || shared.iter().any(|top| path.starts_with(top))
+                || is_on_network(&path)
+        };
         match &self.spool {
             Some((spool, shared)) if !is_shared(shared) => spool.clone(),
             _ => path,
@@ -66,10 +83,13 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
         let mut bytes = Vec::new();
         match action {
             FileAction::Read { offset } => {
-                let mut file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(FileReply::Missing),
-                    opened => at(&path, opened)?,
-                };
+                let mut file =
+                    match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path) {
+                        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                            return Ok(FileReply::Missing);
+                        }
+                        opened => at(&path, opened)?,
+                    };
                 let kind = file.metadata()?.file_type();
                 if kind.is_dir() {
                     return at(&path, Err(io::ErrorKind::IsADirectory));
@@ -78,8 +98,12 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
                     file.take(CHUNK).read_to_end(&mut bytes)?;
                 }
             }
-            FileAction::Append { bytes, truncate } => at(&path, open_to_append(&path, *truncate && !is_also_output)?.write_all(bytes))?,
-            FileAction::Rename { to } => at(to, File::open(&path)?.sync_all().and_then(|()| fs::rename(&path, to)))?,
+            FileAction::Append { bytes, truncate } => {
+                at(&path, open_to_append(&path, *truncate && !is_also_output)?.write_all(bytes))?
+            }
+            FileAction::Rename { to } => {
+                at(to, File::open(&path)?.sync_all().and_then(|()| fs::rename(&path, to)))?
+            }
             FileAction::Sync => at(&path, File::open(&path)?.sync_all())?,
             FileAction::Remove => at(&path, fs::remove_file(&path))?,
         }

@@ -13,15 +13,8 @@ use pbs_syntax::{Cause, Outcome, RunState, Size, Stop, Usage};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::{
-    Command, Exec, Task, at,
-    family::Family,
-    hooks::Printed,
-    isolation::Cell,
-    launch, line,
-    link::Link,
-    output,
-    record::Record,
-    tasks::PEERS_FILE,
+    Command, Exec, Task, at, family::Family, hooks::Printed, isolation::Cell, launch, line,
+    link::Link, output, record::Record, tasks::PEERS_FILE,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -61,7 +54,8 @@ fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
     drop(agent);
     // An agent that died before this point may have a successor that never saw the directory.
     let is_known = supervisor.family.link.publish(RunState::Preparing);
-    let outcome = is_known.then(|| supervisor.run_between_hooks().unwrap_or_else(|error| not_started(&error)));
+    let outcome = is_known
+        .then(|| supervisor.run_between_hooks().unwrap_or_else(|error| not_started(&error)));
     let _ = (cell.remove(), fs::remove_dir_all(&task.header.scratch));
     match outcome {
         Some(outcome) => supervisor.hand_over(outcome),
@@ -99,19 +93,29 @@ impl<'a> Supervisor<'a> {
     /// An error means that the job did not start.
     fn run_between_hooks(&mut self) -> io::Result<Outcome> {
         let (task, cell) = (self.task, self.cell);
-        let (hooks, timeout) = (&task.hooks, Duration::from_secs(task.hooks.timeout_seconds.into()));
+        let (hooks, timeout) =
+            (&task.hooks, Duration::from_secs(task.hooks.timeout_seconds.into()));
         let mut preamble = <[Vec<u8>; 2]>::default();
         if !hooks.prologues.is_empty() {
             let (printed, args) = (Printed::new()?, hooks.prologue_args(task));
             let verdict = hooks.prologues.iter().try_for_each(|hook| {
-                let status = self.family.run_aside(timeout, true, || hook.exec(&args, task, cell, &printed));
-                if self.family.stop.is_some() { Ok(()) } else { hook.verdict(status, &task.header.slice.node) }
+                let status =
+                    self.family.run_aside(timeout, true, || hook.exec(&args, task, cell, &printed));
+                if self.family.stop.is_some() {
+                    Ok(())
+                } else {
+                    hook.verdict(status, &task.header.slice.node)
+                }
             });
             preamble = printed.texts();
             if let Err(mut failure) = verdict {
                 self.family.terminate(Duration::ZERO);
                 let said = String::from_utf8_lossy(&preamble[1]);
-                failure.message.extend(said.lines().next_back().map(|last| format!(": {}", pbs_syntax::abridged(last))));
+                failure.message.extend(
+                    said.lines()
+                        .next_back()
+                        .map(|last| format!(": {}", pbs_syntax::abridged(last))),
+                );
                 return Ok(failure);
             }
             (self.family.reaped_cpu_time, self.family.largest_process) = (Duration::ZERO, 0);
@@ -121,10 +125,14 @@ impl<'a> Supervisor<'a> {
         let mut last_words = <[Vec<u8>; 2]>::default();
         if let Some(Ok(printed)) = (!hooks.epilogues.is_empty()).then(Printed::new) {
             let args = hooks.epilogue_args(task, self.session.map_or(0, Pid::as_raw_pid), &outcome);
-            hooks.epilogues.iter().for_each(|hook| _ = self.family.run_aside(timeout, false, || hook.exec(&args, task, cell, &printed)));
+            hooks.epilogues.iter().for_each(|hook| {
+                _ = self.family.run_aside(timeout, false, || hook.exec(&args, task, cell, &printed))
+            });
             last_words = printed.texts();
         }
-        if self.session.is_some() && !matches!(outcome.cause, Cause::LaunchFailed | Cause::NotStarted) {
+        if self.session.is_some()
+            && !matches!(outcome.cause, Cause::LaunchFailed | Cause::NotStarted)
+        {
             self.leave_last_words(last_words, &mut outcome);
         }
         self.family.terminate(Duration::ZERO);
@@ -145,12 +153,21 @@ impl<'a> Supervisor<'a> {
             };
         };
         if !peers.is_empty() {
-            launch::give(&program.account, &self.task.directory.join(PEERS_FILE), &line(&peers), 0o400)?;
+            launch::give(
+                &program.account,
+                &self.task.directory.join(PEERS_FILE),
+                &line(&peers),
+                0o400,
+            )?;
         }
         // Recorded first: whoever finds this run without its supervisor must not take it for unstarted.
         self.record.append(&RunState::Running { address, session: 0, usage: Usage::default() })?;
         let started = Instant::now();
-        let top = program.exec.as_ref().map(|exec| launch::launch(self.task, exec, self.cell, address, preamble)).transpose()?;
+        let top = program
+            .exec
+            .as_ref()
+            .map(|exec| launch::launch(self.task, exec, self.cell, address, preamble))
+            .transpose()?;
         self.session = top.as_ref().map(|top| top.pid);
         self.session.into_iter().for_each(|top| self.family.follow(top));
 
@@ -164,23 +181,36 @@ impl<'a> Supervisor<'a> {
             return Ok(failure);
         }
         // The kernel's kill may be what ended the job, or may have come since the last look.
-        let is_out_of_memory = stop.as_ref().is_none_or(|stop| stop.cause == Cause::Lost) && self.cell.is_out_of_memory(0, None);
+        let is_out_of_memory = stop.as_ref().is_none_or(|stop| stop.cause == Cause::Lost)
+            && self.cell.is_out_of_memory(0, None);
         let outcome = match if is_out_of_memory { Some(self.out_of_memory()) } else { stop } {
             None => Outcome::new(Cause::Exited, ""),
             Some(stop) => Outcome::new(stop.cause, stop.message),
         };
-        let own_status = self.family.status.zip(program.exec.as_ref()).and_then(|(status, exec)| torque_status(status, exec, outcome.cause));
+        let own_status = self
+            .family
+            .status
+            .zip(program.exec.as_ref())
+            .and_then(|(status, exec)| torque_status(status, exec, outcome.cause));
         let usage = self.usage(started, self.family.reaped_cpu_time);
         Ok(Outcome { exit_status: outcome.exit_status.or(own_status), usage, ..outcome })
     }
 
     /// Returns when the top process ends, or with the reason to end the job before that.
     fn watch(&mut self, address: std::net::SocketAddr, started: Instant) -> Option<Stop> {
-        let (limits, session) = (&self.task.program.limits, self.session.map_or(0, Pid::as_raw_pid));
+        let (limits, session) =
+            (&self.task.program.limits, self.session.map_or(0, Pid::as_raw_pid));
         self.family.link.publish(RunState::Running { address, session, usage: Usage::default() });
         let walltime = limits.walltime.map_or(Duration::MAX, |limit| limit.to_std());
-        let deadline = walltime.saturating_add(if self.session.is_some() { Duration::ZERO } else { OTHER_NODES_GRACE });
-        let mut warning = limits.warning.zip(self.session).map(|((signal, lead), top)| (signal, top, walltime.saturating_sub(lead.to_std())));
+        let deadline = walltime.saturating_add(if self.session.is_some() {
+            Duration::ZERO
+        } else {
+            OTHER_NODES_GRACE
+        });
+        let mut warning = limits
+            .warning
+            .zip(self.session)
+            .map(|((signal, lead), top)| (signal, top, walltime.saturating_sub(lead.to_std())));
         let (mut next_poll, mut next_report) = (POLL_INTERVAL, POLL_INTERVAL);
         loop {
             self.family.wait(Some(next_poll.min(deadline).saturating_sub(started.elapsed())));
@@ -208,14 +238,22 @@ impl<'a> Supervisor<'a> {
             }
             if elapsed >= next_report {
                 next_report = elapsed + (elapsed / 2).min(LONGEST_BETWEEN_REPORTS);
-                self.family.link.publish(RunState::Running { address, session, usage: self.usage(started, cpu_time) });
+                self.family.link.publish(RunState::Running {
+                    address,
+                    session,
+                    usage: self.usage(started, cpu_time),
+                });
             }
         }
     }
 
     fn usage(&self, started: Instant, cpu_time: Duration) -> Usage {
         let seconds = |time: Duration| pbs_syntax::Duration(time.as_secs());
-        Usage { walltime: seconds(started.elapsed()), cput: seconds(cpu_time), mem: Size(self.peak_memory.max(self.family.largest_process)) }
+        Usage {
+            walltime: seconds(started.elapsed()),
+            cput: seconds(cpu_time),
+            mem: Size(self.peak_memory.max(self.family.largest_process)),
+        }
     }
 
     fn out_of_memory(&self) -> Stop {
@@ -237,7 +275,8 @@ impl<'a> Supervisor<'a> {
         let task = self.task;
         let Some(streams) = &task.program.streams else { return };
         if outcome.cause != Cause::Exited {
-            words[1].splice(..0, format!("=>> PBS: job killed: {}\n", outcome.message).into_bytes());
+            words[1]
+                .splice(..0, format!("=>> PBS: job killed: {}\n", outcome.message).into_bytes());
         }
         // A shell that cannot write its output may well exit with 0.
         let is_suspect = outcome.exit_status != Some(0) || outcome.usage.walltime.0 > 0;
@@ -248,14 +287,21 @@ impl<'a> Supervisor<'a> {
             if launch::become_user(&task.program.account).is_err() {
                 return 1;
             }
-            for (stream, bytes) in streams.iter().zip(&words).filter(|(_, bytes)| !bytes.is_empty()) {
+            for (stream, bytes) in streams.iter().zip(&words).filter(|(_, bytes)| !bytes.is_empty())
+            {
                 let _ = stream.open(false).and_then(|mut file| file.write_all(bytes));
             }
-            let mut places = streams.iter().map(|stream| stream.path()).chain([task.header.scratch.clone()]);
+            let mut places =
+                streams.iter().map(|stream| stream.path()).chain([task.header.scratch.clone()]);
             if places.any(|place| output::is_full(&place)) { DISK_FULL } else { 0 }
         };
-        if self.family.run_aside(LAST_WORD_TIMEOUT, false, write).and_then(|status| status.code()) == Some(DISK_FULL) {
-            outcome.add_note(&format!("the disk for its output or $TMPDIR on {} is full", task.header.slice.node));
+        if self.family.run_aside(LAST_WORD_TIMEOUT, false, write).and_then(|status| status.code())
+            == Some(DISK_FULL)
+        {
+            outcome.add_note(&format!(
+                "the disk for its output or $TMPDIR on {} is full",
+                task.header.slice.node
+            ));
         }
     }
 

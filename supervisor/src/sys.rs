@@ -114,7 +114,10 @@ pub(crate) fn close_all_but(kept: &[c_int]) {
 
 /// Gives the command's process a session of its own, whose terminal is its standard input.
 pub(crate) fn lead_terminal(command: &mut Command) -> &mut Command {
-    let lead = || Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?);
+    let lead = || {
+        Ok(rustix::process::setsid()
+            .and_then(|_| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?)
+    };
     // SAFETY: the closure makes two system calls and allocates nothing.
     unsafe { command.pre_exec(lead) }
 }
@@ -131,11 +134,19 @@ pub(crate) fn filter_devices(cgroup: &File, instructions: &[[u8; 8]]) -> io::Res
     #[repr(C)]
     struct Attach(c_int, c_int, u32, u32);
 
-    let load = Load(PROGRAM_TYPE, instructions.len() as u32, instructions.as_ptr() as u64, c"Apache-2.0".as_ptr() as u64);
+    let load = Load(
+        PROGRAM_TYPE,
+        instructions.len() as u32,
+        instructions.as_ptr() as u64,
+        c"Apache-2.0".as_ptr() as u64,
+    );
     // SAFETY: each struct is the start of `union bpf_attr` for its command, its pointers outlive the
     // call, and the program's descriptor has no other owner.
     unsafe {
-        let program = File::from_raw_fd(check(libc::syscall(libc::SYS_bpf, LOAD, &load, size_of::<Load>()) as c_int)?);
+        let program =
+            File::from_raw_fd(check(
+                libc::syscall(libc::SYS_bpf, LOAD, &load, size_of::<Load>()) as c_int
+            )?);
         let attach = Attach(cgroup.as_raw_fd(), program.as_raw_fd(), ATTACH_TYPE, BESIDE_OTHERS);
         check(libc::syscall(libc::SYS_bpf, ATTACH, &attach, size_of::<Attach>()) as c_int).map(drop)
     }

@@ -39,14 +39,18 @@ pub struct FileRequest {
 #[serde_as]
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum FileAction {
-    Read { offset: u64 },
+    Read {
+        offset: u64,
+    },
     Append {
         #[serde_as(as = "Base64")]
         bytes: Vec<u8>,
         truncate: bool,
     },
     Sync,
-    Rename { to: PathBuf },
+    Rename {
+        to: PathBuf,
+    },
     Remove,
 }
 
@@ -112,8 +116,16 @@ pub struct Destination {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Exec {
-    Script { shell: PathBuf, text: String, args: Vec<String>, commands_dir: PathBuf },
+    Script {
+        shell: PathBuf,
+        text: String,
+        args: Vec<String>,
+        commands_dir: PathBuf,
+    },
     Command(Vec<String>),
     /// A login shell on a terminal, or a command line for one.
-    Interactive { shell: PathBuf, command: Option<String> },
+    Interactive {
+        shell: PathBuf,
+        command: Option<String>,
+    },
 }

@@ -51,8 +51,17 @@ struct Terminal {
 pub(crate) fn hold(listener: UnixListener, mut shell: Command) -> io::Result<i32> {
     let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     pty::unlockpt(&master)?;
-    let slave = rustix::fs::open(pty::ptsname(&master, Vec::new())?, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
-    let session = Mutex::new(Session { output: Vec::new(), confirmed: 0, input_taken: 0, last_request: None });
+    let slave = rustix::fs::open(
+        pty::ptsname(&master, Vec::new())?,
+        OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    let session = Mutex::new(Session {
+        output: Vec::new(),
+        confirmed: 0,
+        input_taken: 0,
+        last_request: None,
+    });
     let terminal = Arc::new(Terminal { master: master.into(), session, changed: Condvar::new() });
     let (reader, server) = (terminal.clone(), terminal.clone());
     thread::spawn(move || reader.collect_output());
@@ -72,15 +81,23 @@ pub(crate) fn hold(listener: UnixListener, mut shell: Command) -> io::Result<i32
         match &mut child {
             // Started only now, when the window's size is known.
             None if last_request.is_some() => {
-                shell.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave.try_clone()?);
+                shell
+                    .stdin(slave.try_clone()?)
+                    .stdout(slave.try_clone()?)
+                    .stderr(slave.try_clone()?);
                 child = Some(sys::lead_terminal(&mut shell).spawn()?);
             }
-            Some(child) if let Some(status) = child.try_wait()? => break status,
-            _ => thread::sleep(if child.is_some() { 5 * TICK } else { TICK }),
+            None => thread::sleep(TICK),
+            Some(child) => match child.try_wait()? {
+                Some(status) => break status,
+                None => thread::sleep(5 * TICK),
+            },
         }
     };
     let ended = Instant::now();
-    while (ended.elapsed() < 2 * TICK || !terminal.session().output.is_empty()) && ended.elapsed() < 6 * LONG_POLL {
+    while (ended.elapsed() < 2 * TICK || !terminal.session().output.is_empty())
+        && ended.elapsed() < 6 * LONG_POLL
+    {
         thread::sleep(TICK);
     }
     Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1))
@@ -97,7 +114,8 @@ impl Terminal {
     fn collect_output(&self) {
         let mut chunk = [0; 8192];
         while let Ok(length @ 1..) = (&self.master).read(&mut chunk) {
-            let room = self.changed.wait_while(self.session(), |session| session.output.len() > BACKLOG);
+            let room =
+                self.changed.wait_while(self.session(), |session| session.output.len() > BACKLOG);
             room.unwrap_or_else(PoisonError::into_inner).output.extend(&chunk[..length]);
             self.changed.notify_all();
         }
@@ -106,20 +124,29 @@ impl Terminal {
     fn answer(&self, mut connection: UnixStream) -> io::Result<()> {
         let mut request = String::new();
         BufReader::new(&connection).read_line(&mut request)?;
-        let TerminalRequest { rows, columns, input_offset, input, output_offset } = serde_json::from_str(&request)?;
-        tcsetwinsize(&self.master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?;
+        let TerminalRequest { rows, columns, input_offset, input, output_offset } =
+            serde_json::from_str(&request)?;
+        tcsetwinsize(
+            &self.master,
+            Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 },
+        )?;
 
         let mut session = self.session();
         session.last_request = Some(Instant::now());
-        let fresh = input.get(session.input_taken.saturating_sub(input_offset) as usize..).unwrap_or_default();
+        let fresh = input
+            .get(session.input_taken.saturating_sub(input_offset) as usize..)
+            .unwrap_or_default();
         session.input_taken += fresh.len() as u64;
         let mut bytes = Vec::new();
         if let Some(offset) = output_offset {
-            let done = (offset.saturating_sub(session.confirmed) as usize).min(session.output.len());
+            let done =
+                (offset.saturating_sub(session.confirmed) as usize).min(session.output.len());
             session.output.drain(..done);
             session.confirmed += done as u64;
             self.changed.notify_all();
-            let waited = self.changed.wait_timeout_while(session, LONG_POLL, |session| session.output.is_empty());
+            let waited = self
+                .changed
+                .wait_timeout_while(session, LONG_POLL, |session| session.output.is_empty());
             bytes.clone_from(&waited.unwrap_or_else(PoisonError::into_inner).0.output);
         } else {
             drop(session);

@@ -298,13 +298,20 @@ impl JobOptions {
         if self.interactive && self.array.is_some() {
             return Err("interactive job can not be job array.".to_owned());
         }
-        if let Some(points) = self.mail_points.as_ref().filter(|points| !matches!(points.as_str(), "n" | "p") && !points.chars().all(|c| "abefj,".contains(c))) {
-            return Err(format!("illegal -m value {points:?}; use n, or letters from a, b, e and f"));
+        if let Some(points) = self.mail_points.as_ref().filter(|points| {
+            !matches!(points.as_str(), "n" | "p") && !points.chars().all(|c| "abefj,".contains(c))
+        }) {
+            return Err(format!(
+                "illegal -m value {points:?}; use n, or letters from a, b, e and f"
+            ));
         }
         if self.mail_users.as_ref().is_some_and(|users| users.split(',').count() > 10) {
             return Err("illegal -M value; name at most 10 addresses".to_owned());
         }
-        if !self.command.is_empty() && !self.interactive && (self.shell.is_some() || !self.args.is_empty()) {
+        if !self.command.is_empty()
+            && !self.interactive
+            && (self.shell.is_some() || !self.args.is_empty())
+        {
             return Err(
                 "a command runs with no shell and takes its arguments itself; remove -S and -F"
                     .to_owned(),

@@ -39,7 +39,9 @@ pub fn expand_variables(path: &str, env: &BTreeMap<String, String>) -> Result<St
         Ok::<_, &str>(Some(value))
     };
     let expanded = shellexpand::env_with_context(path, look_up);
-    expanded.map(Into::into).map_err(|error| format!("the path {path} uses ${}, {}", error.var_name, error.cause))
+    expanded
+        .map(Into::into)
+        .map_err(|error| format!("the path {path} uses ${}, {}", error.var_name, error.cause))
 }
 
 impl OutputFile {

@@ -43,7 +43,9 @@ impl QsubArgs {
             }
         }
         match args.read_words(words)?.as_slice() {
-            _ if args.runs_operand && !args.options.interactive => return Err(usage("-x needs -I")),
+            _ if args.runs_operand && !args.options.interactive => {
+                return Err(usage("-x needs -I"));
+            }
             [] => {}
             words if args.runs_operand => args.options.command = words.to_vec(),
             [path] if args.options.command.is_empty() => {
@@ -82,8 +84,7 @@ impl QsubArgs {
                 Arg::Short('n' | 'E') => self.options.resources.set("naccesspolicy", "singlejob"),
                 Arg::Short('f') => self.warnings.push("-f has no effect".to_owned()),
                 Arg::Short(
-                    option
-                    @ ('a' | 'b' | 'D' | 'G' | 'h' | 'i' | 'R' | 'T' | 'u' | 'X'),
+                    option @ ('a' | 'b' | 'D' | 'G' | 'h' | 'i' | 'R' | 'T' | 'u' | 'X'),
                 ) => {
                     return Err(usage(format!("option -{option} is not supported; remove it")));
                 }

@@ -41,7 +41,10 @@ const OTHER_HONOURED: &[&str] = &[
     "host",
     "feature",
     "naccesspolicy",
-    "nice", "prologue", "epilogue", "signal",
+    "nice",
+    "prologue",
+    "epilogue",
+    "signal",
 ];
 
 /// Names that Torque accepts and leaves to an external scheduler; never taken for typing errors.

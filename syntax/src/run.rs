@@ -143,8 +143,12 @@ pub enum RunState {
     Preparing,
     /// The node holds the run's share, and waits for the order to start or to let go.
     /// `address` is where it takes the job's tasks.
-    Prepared { address: SocketAddr },
-    Running { address: SocketAddr, session: i32,
+    Prepared {
+        address: SocketAddr,
+    },
+    Running {
+        address: SocketAddr,
+        session: i32,
         usage: Usage,
     },
     /// No process of the run remains on the node.

@@ -215,3 +215,32 @@ fn the_shipped_roles_keep_users_and_pods_apart() {
     assert_eq!(probe, "unseen\nunreached\n0");
     pbs.on_node("n1", &format!("kill -0 {pid}"));
 }
+
+#[test]
+#[ignore = "needs root and cgroup v1"]
+fn files_travel_between_nodes_that_share_no_directory() {
+    let pbs = start();
+    add_users(&pbs, &["n1", "n2"]);
+    // Both nodes have a directory of this name, each its own.
+    let home = "/var/lib/home/ann";
+    let as_ann = |script: &str| {
+        pbs.write("as-ann", script);
+        let file = pbs.directory.path().join("as-ann");
+        pbs.on_node("n1", &format!("cd {home}; setpriv --reuid=61001 --regid=61001 --clear-groups env PATH=/usr/local/bin:/usr/bin:/bin sh -e {}", file.display()))
+    };
+    let printed = as_ann(
+        "seq 500000 > input; echo 'hostname; echo oops >&2; tac in > out' > job
+         qsub -l nodes=n2 -W block=true -W stagein=in@n1:input -W stageout=out@n1:result job
+         cat job.o1 job.e1; tac result | cmp - input; stat -c %u job.o1 result; kube-pbs logs 1",
+    );
+    assert_eq!(printed, "1.pbs\nn2\noops\n61001\n61001\nn2\noops");
+    pbs.on_node("n2", &format!("test ! -e {home}/job.o1"));
+
+    // What cannot be delivered is kept, and the job says so.
+    let printed = as_ann(
+        "echo 'echo precious' > job; qsub -l nodes=n2 -W block=true -o /etc/denied job || true
+         kube-pbs logs 2; qstat -f 2 | tr -d '\\n\\t'",
+    );
+    assert_has(&printed, "\nprecious\n");
+    assert_has(&printed, "Permission denied");
+}

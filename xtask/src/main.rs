@@ -58,7 +58,7 @@ fn test(filters: &[String]) -> Result<()> {
         left_out.push(("vm::", "`cargo xtask test-vm` runs them"));
         if fs::File::options().write(true).open("/sys/fs/cgroup/cpuset/tasks").is_err() {
             left_out.extend(
-                ["kubelets::", "sharing::", "root::under_cgroups"]
+                ["kubelets::", "mpi::", "sharing::", "root::under_cgroups"]
                     .map(|tests| (tests, "this machine has no writable cgroup v1")),
             );
         }

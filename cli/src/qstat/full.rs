@@ -98,8 +98,14 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
     list.add_some("depend", options.depend.as_ref());
     list.add_some("Error_Path", path(Stream::Error));
     list.add_some("exec_host", status.exec_host.as_ref());
-    let slices = status.runs.iter().filter(|_| status.array.is_none()).flat_map(|run| &run.nodes).map(|placement| &placement.slice);
-    let gpus = slices.flat_map(|slice| slice.gpus.iter().map(|gpu| format!("{}-gpu/{gpu}", slice.node)));
+    let slices = status
+        .runs
+        .iter()
+        .filter(|_| status.array.is_none())
+        .flat_map(|run| &run.nodes)
+        .map(|placement| &placement.slice);
+    let gpus =
+        slices.flat_map(|slice| slice.gpus.iter().map(|gpu| format!("{}-gpu/{gpu}", slice.node)));
     list.add_some("exec_gpus", gpus.reduce(|all, next| all + "+" + &next));
     list.add_some("group_list", options.group.as_ref());
     list.add(

@@ -15,30 +15,52 @@ impl State {
     }
 
     fn context_of(&self, job: &Job, index: Option<u32>) -> Result<JobContext, Refusal> {
-        job.context(index, &self.settings.system_users, &self.guests).ok_or_else(|| ErrorCode::Unavailable.because("the job's guest does not exist"))
+        job.context(index, &self.settings.system_users, &self.guests)
+            .ok_or_else(|| ErrorCode::Unavailable.because("the job's guest does not exist"))
     }
 
     /// The places that may have a job's output, in the order to look.
-    pub fn locate_output(&self, caller: &Caller, id: JobId, stream: Stream) -> Result<(JobContext, Vec<Place>), Refusal> {
+    pub fn locate_output(
+        &self,
+        caller: &Caller,
+        id: JobId,
+        stream: Stream,
+    ) -> Result<(JobContext, Vec<Place>), Refusal> {
         let rights = self.authorise(caller)?;
         let job = self.find(id).ok_or_else(|| ErrorCode::UnknownJob.because(id.to_string()))?;
         rights.require(Rights::may_read, job)?;
         if job.is_array() && id.index().is_none() {
             let example = job.id_of(job.indices().first());
-            return Err(ErrorCode::BadInput.because(format!("{} is an array; name one element, such as {example}", job.id())));
+            return Err(ErrorCode::BadInput.because(format!(
+                "{} is an array; name one element, such as {example}",
+                job.id()
+            )));
         }
         let context = self.context_of(job, id.index())?;
         let run = job.runs.values().find(|run| run.status.index == id.index());
         let hosts: Vec<_> = match run {
             // Before it runs, a file of that name would be an earlier job's.
-            Some(run) => run.node_names().take(1).filter(|_| run.progress().is_some() || run.outcomes().next().is_some()).collect(),
-            None if job.elements.queued.contains(id.index().unwrap_or(0)) && job.preemptions == 0 => Vec::new(),
+            Some(run) => run
+                .node_names()
+                .take(1)
+                .filter(|_| run.progress().is_some() || run.outcomes().next().is_some())
+                .collect(),
+            None if job.elements.queued.contains(id.index().unwrap_or(0))
+                && job.preemptions == 0 =>
+            {
+                Vec::new()
+            }
             None => job.output_hosts.iter().collect(),
         };
         let submit_host = context.submit_host.as_ref().filter(|_| !hosts.is_empty());
-        let spools = hosts.iter().filter(|host| submit_host.is_some_and(|submit_host| submit_host != **host));
+        let spools = hosts
+            .iter()
+            .filter(|host| submit_host.is_some_and(|submit_host| submit_host != **host));
         let spools = spools.map(|host| (self.reach(host), JobFile::Spool(stream)));
-        let files = submit_host.into_iter().chain(hosts.iter().copied()).map(|host| (self.reach(host), JobFile::Output(stream)));
+        let files = submit_host
+            .into_iter()
+            .chain(hosts.iter().copied())
+            .map(|host| (self.reach(host), JobFile::Output(stream)));
         let places = spools.chain(files).collect();
         Ok((context, places))
     }
@@ -48,30 +70,75 @@ impl State {
         let rights = self.authorise(caller)?;
         let job = self.find(id).ok_or_else(|| ErrorCode::UnknownJob.because(id.to_string()))?;
         rights.require(Rights::owns, job)?;
-        let run = job.runs.values().next().filter(|run| job.options.interactive && run.outcomes().next().is_none());
-        let found = run.and_then(|run| Some((RunId { job: job.key.uid, attempt: run.status.attempt }, self.reach(run.node_names().next()?))));
+        let run = job
+            .runs
+            .values()
+            .next()
+            .filter(|run| job.options.interactive && run.outcomes().next().is_none());
+        let found = run.and_then(|run| {
+            Some((
+                RunId { job: job.key.uid, attempt: run.status.attempt },
+                self.reach(run.node_names().next()?),
+            ))
+        });
         found.ok_or_else(|| ErrorCode::BadState.because("the job has no terminal"))
     }
 
     /// What to copy, from where to where, before or after a run whose script is on `node`.
-    pub fn copies_for(&self, node: &NodeName, id: RunId, stage: Stage) -> Result<(JobContext, Vec<(Place, Place)>), Refusal> {
-        let found = self.jobs.get(&id.job).and_then(|job| Some((job, job.runs.get(&id.attempt)?, job.terms.as_ref()?)));
-        let (job, run, terms) = found.filter(|(_, run, _)| run.node_names().next() == Some(node)).ok_or_else(|| ErrorCode::UnknownJob.because("the job is gone"))?;
+    pub fn copies_for(
+        &self,
+        node: &NodeName,
+        id: RunId,
+        stage: Stage,
+    ) -> Result<(JobContext, Vec<(Place, Place)>), Refusal> {
+        let found = self
+            .jobs
+            .get(&id.job)
+            .and_then(|job| Some((job, job.runs.get(&id.attempt)?, job.terms.as_ref()?)));
+        let (job, run, terms) = found
+            .filter(|(_, run, _)| run.node_names().next() == Some(node))
+            .ok_or_else(|| ErrorCode::UnknownJob.because("the job is gone"))?;
         let context = self.context_of(job, run.status.index)?;
         let here = |file| (self.reach(node), file);
         let staged = |Staging { on_node, host, on_host }: &Staging| {
-            let mut hosts = self.settings.submit_hosts.iter().map(|host| NodeName::from(host.as_str())).chain([node.clone()]);
+            let mut hosts = self
+                .settings
+                .submit_hosts
+                .iter()
+                .map(|host| NodeName::from(host.as_str()))
+                .chain([node.clone()]);
             let host = hosts.find(|name| name.answers_to(host)).ok_or_else(|| {
-                ErrorCode::UnknownNode.because(format!("files can be staged only with a submit host, and {host} is none"))
+                ErrorCode::UnknownNode.because(format!(
+                    "files can be staged only with a submit host, and {host} is none"
+                ))
             })?;
-            Ok((here(JobFile::Staged(on_node.clone())), (self.reach(&host), JobFile::Staged(on_host.clone()))))
+            Ok((
+                here(JobFile::Staged(on_node.clone())),
+                (self.reach(&host), JobFile::Staged(on_host.clone())),
+            ))
         };
         let copies = match stage {
-            Stage::In => terms.stage_in.iter().map(|file| staged(file).map(|(here, there)| (there, here))).collect::<Result<_, _>>()?,
+            Stage::In => terms
+                .stage_in
+                .iter()
+                .map(|file| staged(file).map(|(here, there)| (there, here)))
+                .collect::<Result<_, _>>()?,
             Stage::Out => {
-                let deliver = |host| [Stream::Output, Stream::Error].map(|stream| Ok((here(JobFile::Spool(stream)), (self.reach(host), JobFile::Output(stream)))));
+                let deliver = |host| {
+                    [Stream::Output, Stream::Error].map(|stream| {
+                        Ok((
+                            here(JobFile::Spool(stream)),
+                            (self.reach(host), JobFile::Output(stream)),
+                        ))
+                    })
+                };
                 let files = terms.stage_out.iter().map(staged);
-                context.submit_host.iter().flat_map(deliver).chain(files).collect::<Result<_, Refusal>>()?
+                context
+                    .submit_host
+                    .iter()
+                    .flat_map(deliver)
+                    .chain(files)
+                    .collect::<Result<_, Refusal>>()?
             }
         };
         Ok((context, copies))

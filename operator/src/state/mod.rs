@@ -33,10 +33,10 @@ use std::{
 
 pub use access::Caller;
 pub use admission::{Guard, Secret};
+pub use files::{Place, Reach};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
-pub use files::{Place, Reach};
 pub use mail::Mail;
 pub use nodes::Connection;
 use pbs_crds::{

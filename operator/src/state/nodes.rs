@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 use kube::Resource;
 use pbs_crds::{Gpu, HealthChecks, Mode, NodeFacts, NodeTemplate, PbsNode, SlotKind};
-use pbs_protocol::{FenceState, Hello, NodeSetup, Order, HostReport};
+use pbs_protocol::{FenceState, Hello, HostReport, NodeSetup, Order};
 use pbs_scheduler::Share;
 use pbs_syntax::{Cause, IndexSet, NodeName, Outcome, RunId, RunState, Size, Slice, Stop};
 use tokio::sync::mpsc::UnboundedSender;
@@ -65,16 +65,24 @@ impl NodeEntry {
 
     /// Why the node has taken itself out of service, if it has.
     pub fn trouble(&self) -> Option<&str> {
-        self.host_report.trouble.as_deref().or(self.disgrace.as_deref().filter(|_| self.resting_until.is_some()))
+        self.host_report
+            .trouble
+            .as_deref()
+            .or(self.disgrace.as_deref().filter(|_| self.resting_until.is_some()))
     }
 
     pub fn gpus(&self) -> &[Gpu] {
-        self.template.as_ref().and_then(|template| template.gpus.as_deref()).or(self.facts.as_ref().map(|facts| &facts.gpus[..])).unwrap_or_default()
+        self.template
+            .as_ref()
+            .and_then(|template| template.gpus.as_deref())
+            .or(self.facts.as_ref().map(|facts| &facts.gpus[..]))
+            .unwrap_or_default()
     }
 
     pub fn setup(&self, shared_paths: &[String], is_alone: bool) -> NodeSetup {
         let template = self.template.as_ref();
-        let address = self.machine.as_ref().and_then(|machine| machine.address).filter(|_| !is_alone);
+        let address =
+            self.machine.as_ref().and_then(|machine| machine.address).filter(|_| !is_alone);
         NodeSetup {
             address: address.unwrap_or(std::net::Ipv4Addr::LOCALHOST.into()),
             gpu_devices: self.gpus().iter().map(|gpu| gpu.device.clone()).collect(),
@@ -183,18 +191,23 @@ impl State {
         books.available = node.connection.is_some()
             && node.resting_until.is_none()
             && !node.is_offline()
-            && !is_changing_over && node.trouble().is_none();
+            && !is_changing_over
+            && node.trouble().is_none();
         (books.share, books.ceiling, books.kept_cores) = (None, None, 0);
         let mut domains = offer.unwrap_or_default();
         // Kubernetes hands out the GPUs that it knows of, and ballast cannot say which one it wants.
-        let are_for_pods = node.is_shared && node.machine.as_ref().is_some_and(|machine| machine.gives_gpus_to_pods);
+        let are_for_pods = node.is_shared
+            && node.machine.as_ref().is_some_and(|machine| machine.gives_gpus_to_pods);
         for (number, gpu) in (0..).zip(node.gpus()).filter(|_| !are_for_pods) {
-            let position = (gpu.numa_node.unwrap_or(0) as usize).min(domains.len().saturating_sub(1));
+            let position =
+                (gpu.numa_node.unwrap_or(0) as usize).min(domains.len().saturating_sub(1));
             domains.get_mut(position).into_iter().for_each(|domain| domain.gpus.insert(number));
         }
         books.offer(domains);
         let checks = (template.health.unwrap_or_default(), template.scratch_dir);
-        if let Some(connection) = node.connection.as_ref().filter(|_| node.checks.as_ref() != Some(&checks)) {
+        if let Some(connection) =
+            node.connection.as_ref().filter(|_| node.checks.as_ref() != Some(&checks))
+        {
             let _ = connection.send(Order::Examine(checks.0.clone(), checks.1.clone()));
             node.checks = Some(checks);
         }
@@ -290,7 +303,10 @@ impl State {
             if let Some(FenceState::Open(cause)) = &report.fence {
                 self.warn_about_node(name, "FenceOpen", cause);
             }
-            let old = std::mem::replace(&mut self.nodes.entry(name.clone()).or_default().host_report, report.clone());
+            let old = std::mem::replace(
+                &mut self.nodes.entry(name.clone()).or_default().host_report,
+                report.clone(),
+            );
             if let Some(trouble) = report.trouble.filter(|_| old.trouble.is_none()) {
                 self.warn_about_node(name, "Unhealthy", &trouble);
             }
@@ -356,13 +372,18 @@ impl State {
             _ => return node.failures.clear(),
         };
         if is_new_evidence && node.failures.len() >= FAILURES_IN_A_ROW {
-            let cause = format!("launch after launch has failed, the last because {}", outcome.message);
+            let cause =
+                format!("launch after launch has failed, the last because {}", outcome.message);
             node.failures.clear();
             (node.resting_until, node.disgrace) = (Some(self.now + LONG_REST), Some(cause.clone()));
             self.warn_about_node(name, "LaunchesFailing", &cause);
         } else if outcome.cause == Cause::NotStarted {
             node.resting_until = node.resting_until.max(Some(self.now + REST));
-            self.warn_about_node(name, "LaunchDeclined", &format!("a job could not start here and was requeued: {}", outcome.message));
+            self.warn_about_node(
+                name,
+                "LaunchDeclined",
+                &format!("a job could not start here and was requeued: {}", outcome.message),
+            );
         }
         self.update_node(name);
     }
@@ -370,7 +391,10 @@ impl State {
     pub(super) fn resume_nodes(&mut self) {
         let now = self.now;
         let rested = |(name, node): (&NodeName, &mut NodeEntry)| {
-            node.resting_until.take_if(|until| *until <= now).inspect(|_| node.disgrace = None).map(|_| name.clone())
+            node.resting_until
+                .take_if(|until| *until <= now)
+                .inspect(|_| node.disgrace = None)
+                .map(|_| name.clone())
         };
         for name in self.nodes.iter_mut().filter_map(rested).collect::<Vec<_>>() {
             self.update_node(&name);

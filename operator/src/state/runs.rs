@@ -41,7 +41,10 @@ impl Run {
     /// A run that is in the stored status, and so may be anywhere in its life.
     pub fn resumed(status: RunStatus) -> Self {
         let peers =
-            vec![Peer { state: RunState::Preparing, told_to_start: false, told_to_stop: false }; status.nodes.len()];
+            vec![
+                Peer { state: RunState::Preparing, told_to_start: false, told_to_stop: false };
+                status.nodes.len()
+            ];
         Self { status, peers: Some(peers), order: None }
     }
 
@@ -74,10 +77,16 @@ impl Run {
 
     fn usage(&self) -> Usage {
         let each = self.peers.iter().flatten().filter_map(|peer| match &peer.state {
-            RunState::Running { usage, .. } | RunState::Ended(Outcome { usage, .. }) => Some(*usage),
+            RunState::Running { usage, .. } | RunState::Ended(Outcome { usage, .. }) => {
+                Some(*usage)
+            }
             RunState::Preparing | RunState::Prepared { .. } => None,
         });
-        let add = |sum: Usage, node: Usage| Usage { cput: sum.cput.saturating_add(node.cput), mem: Size(sum.mem.0.saturating_add(node.mem.0)), ..sum };
+        let add = |sum: Usage, node: Usage| Usage {
+            cput: sum.cput.saturating_add(node.cput),
+            mem: Size(sum.mem.0.saturating_add(node.mem.0)),
+            ..sum
+        };
         each.reduce(add).unwrap_or_default()
     }
 
@@ -88,8 +97,13 @@ impl Run {
         cancelled.or(self.order.clone()).or_else(|| {
             let (node, outcome) = self.outcomes().next()?;
             Some(match outcome.cause {
-                cause @ (Cause::Memory | Cause::CpuTime | Cause::Walltime) => Stop { cause, message: outcome.message.clone() },
-                _ => Stop { cause: Cause::Lost, message: format!("the job lost its place on {node}: {}", outcome.message) },
+                cause @ (Cause::Memory | Cause::CpuTime | Cause::Walltime) => {
+                    Stop { cause, message: outcome.message.clone() }
+                }
+                _ => Stop {
+                    cause: Cause::Lost,
+                    message: format!("the job lost its place on {node}: {}", outcome.message),
+                },
             })
         })
     }
@@ -107,7 +121,9 @@ impl Run {
                 outcomes.find(|outcome| outcome.cause == Cause::LaunchFailed)?
             }
             // A rank that the kernel killed ends the script before its node can say why.
-            (Cause::Exited, _) => outcomes.find(|outcome| outcome.cause == Cause::Memory).unwrap_or(first),
+            (Cause::Exited, _) => {
+                outcomes.find(|outcome| outcome.cause == Cause::Memory).unwrap_or(first)
+            }
             _ => first,
         };
         let because = |reason| Remark::new(reason, &outcome.message);
@@ -214,7 +230,11 @@ impl State {
         let Some(terms) = &job.terms else { return };
 
         let queue = job.queue.as_ref().and_then(|name| self.queues.get(name));
-        let kill_delay = job.options.kill_delay.or(queue.and_then(|queue| queue.spec.kill_delay)).or(self.settings.kill_delay);
+        let kill_delay = job
+            .options
+            .kill_delay
+            .or(queue.and_then(|queue| queue.spec.kill_delay))
+            .or(self.settings.kill_delay);
         let terms = Arc::new(RunTerms {
             slices: status.nodes.iter().map(|placement| placement.slice.clone()).collect(),
             limits: terms.request.limits.clone(),
@@ -229,13 +249,32 @@ impl State {
         let send = |(position, Placement { slice, incarnation }): (usize, &Placement)| {
             let name = &slice.node;
             let Some(job) = context.clone() else {
-                return Some((name.clone(), Outcome::new(Cause::LaunchFailed, "the namespace of the job's guest is gone")));
+                return Some((
+                    name.clone(),
+                    Outcome::new(Cause::LaunchFailed, "the namespace of the job's guest is gone"),
+                ));
             };
-            let node = self.nodes.get(name).filter(|node| status.cancelled.is_none() && node.incarnation == *incarnation);
+            let node = self
+                .nodes
+                .get(name)
+                .filter(|node| status.cancelled.is_none() && node.incarnation == *incarnation);
             let is_sent = node.is_some_and(|node| {
                 let setup = node.setup(&self.settings.shared_paths, terms.slices.len() == 1);
-                let (slice, acl_groups, secret, terms) = (slice.clone(), acl_groups.clone(), secret.clone(), terms.clone());
-                self.send(name, Order::Prepare(Box::new(Launch { run: id, job, slice, position, acl_groups, secret, terms, setup })))
+                let (slice, acl_groups, secret, terms) =
+                    (slice.clone(), acl_groups.clone(), secret.clone(), terms.clone());
+                self.send(
+                    name,
+                    Order::Prepare(Box::new(Launch {
+                        run: id,
+                        job,
+                        slice,
+                        position,
+                        acl_groups,
+                        secret,
+                        terms,
+                        setup,
+                    })),
+                )
             });
             (!is_sent).then(|| (name.clone(), Outcome::new(Cause::NotStarted, "")))
         };
@@ -259,9 +298,15 @@ impl State {
         match job.and_then(|job| job.runs.get_mut(&id.attempt)?.peer_mut(node)) {
             Some(Peer { state: RunState::Ended(_), .. }) => {}
             Some(peer) => {
-                let has_begun = !matches!(peer.state, RunState::Running { .. }) && matches!(state, RunState::Running { session: 1.., usage, .. } if usage == Usage::default());
+                let has_begun = !matches!(peer.state, RunState::Running { .. })
+                    && matches!(state, RunState::Running { session: 1.., usage, .. } if usage == Usage::default());
                 peer.state = state;
-                if has_begun && self.jobs.get_mut(&id.job).is_some_and(|job| !std::mem::replace(&mut job.has_begun, true)) {
+                if has_begun
+                    && self
+                        .jobs
+                        .get_mut(&id.job)
+                        .is_some_and(|job| !std::mem::replace(&mut job.has_begun, true))
+                {
                     self.mail_begin(id.job);
                 }
                 self.advance(id);
@@ -282,17 +327,30 @@ impl State {
         }
         // Each node holds its own part to the limit; only here are they added up.
         let used = run.usage().cput;
-        if let Some(limit) = job.terms.as_ref().and_then(|terms| terms.request.limits.cpu_time).filter(|limit| used >= *limit) {
-            run.order.get_or_insert(Stop { cause: Cause::CpuTime, message: format!("cput {} exceeded limit {}", used.0, limit.0) });
+        if let Some(limit) = job
+            .terms
+            .as_ref()
+            .and_then(|terms| terms.request.limits.cpu_time)
+            .filter(|limit| used >= *limit)
+        {
+            run.order.get_or_insert(Stop {
+                cause: Cause::CpuTime,
+                message: format!("cput {} exceeded limit {}", used.0, limit.0),
+            });
         }
         let stop = run.reason_to_stop();
         let Some(peers) = &mut run.peers else { return };
         let address_of = |(placement, peer): (&Placement, &Peer)| match peer.state {
-            RunState::Prepared { address } | RunState::Running { address, .. } => Some((placement.slice.node.clone(), address)),
+            RunState::Prepared { address } | RunState::Running { address, .. } => {
+                Some((placement.slice.node.clone(), address))
+            }
             RunState::Preparing | RunState::Ended(_) => None,
         };
-        let awaits_start = |peer: &Peer| !peer.told_to_start && matches!(peer.state, RunState::Prepared { .. });
-        let addresses = peers.iter().any(awaits_start).then(|| run.status.nodes.iter().zip(&*peers).map(address_of).collect::<Option<Vec<_>>>());
+        let awaits_start =
+            |peer: &Peer| !peer.told_to_start && matches!(peer.state, RunState::Prepared { .. });
+        let addresses = peers.iter().any(awaits_start).then(|| {
+            run.status.nodes.iter().zip(&*peers).map(address_of).collect::<Option<Vec<_>>>()
+        });
         let addresses = addresses.flatten().map(Arc::new);
         let mut orders = Vec::new();
         for (placement, peer) in run.status.nodes.iter().zip(peers) {
@@ -315,15 +373,22 @@ impl State {
         let Some(job) = self.jobs.get_mut(&id.job) else { return };
         let Some(run) = job.runs.remove(&id.attempt) else { return };
         job.stored.concluded.push((id.attempt, run.node_names().cloned().collect()));
-        let setback = run.outcomes().map(|(_, outcome)| outcome).find(|outcome| outcome.cause == Cause::NotStarted && !outcome.message.is_empty());
+        let setback = run
+            .outcomes()
+            .map(|(_, outcome)| outcome)
+            .find(|outcome| outcome.cause == Cause::NotStarted && !outcome.message.is_empty());
         job.setback = setback.map(|outcome| outcome.message.clone());
         let prologue = setback.filter(|outcome| outcome.exit_status == Some(Outcome::BAD_PROLOGUE));
         job.failed_prologues = if prologue.is_some() { job.failed_prologues + 1 } else { 0 };
-        let given_up = prologue.filter(|_| job.failed_prologues >= PROLOGUE_TRIES).map(|outcome| Ending {
-            remark: Remark::new(Reason::LaunchFailed, format!("{}; tried {PROLOGUE_TRIES} times", outcome.message)),
-            exit_status: outcome.exit_status,
-            at: self.now,
-        });
+        let given_up =
+            prologue.filter(|_| job.failed_prologues >= PROLOGUE_TRIES).map(|outcome| Ending {
+                remark: Remark::new(
+                    Reason::LaunchFailed,
+                    format!("{}; tried {PROLOGUE_TRIES} times", outcome.message),
+                ),
+                exit_status: outcome.exit_status,
+                at: self.now,
+            });
         let is_rerunnable = job.options.rerunnable != Some(false) && !job.options.interactive;
         match run.verdict(is_rerunnable, self.now).or(given_up) {
             None => job.requeue(&run),

@@ -99,7 +99,10 @@ impl State {
         let waiting = job.candidate().map(|candidate| reasons.of(self, &candidate));
         if job.runs.is_empty() {
             let with_setback = |remark: Remark| match &job.setback {
-                Some(setback) => Remark::new(remark.reason, format!("{}; requeued because {setback}", remark.comment)),
+                Some(setback) => Remark::new(
+                    remark.reason,
+                    format!("{}; requeued because {setback}", remark.comment),
+                ),
                 None => remark,
             };
             return (Phase::Queued, waiting.map(with_setback));
@@ -161,7 +164,9 @@ impl State {
                 .warnings
                 .iter()
                 .take(MOST_WARNINGS)
-                .map(|warning| abridged(warning)).chain(self.mail_warning(job)).collect(),
+                .map(|warning| abridged(warning))
+                .chain(self.mail_warning(job))
+                .collect(),
             conditions,
             queue: job.queue.clone(),
             defaults: job.defaults.clone(),

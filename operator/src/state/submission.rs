@@ -100,8 +100,16 @@ impl State {
             )));
         }
         let mut staged = terms.stage_in.iter().chain(&terms.stage_out).map(|file| &file.host);
-        if let Some(host) = staged.find(|host| !self.settings.submit_hosts.iter().any(|own| pbs_syntax::NodeName::from(own.as_str()).answers_to(host))) {
-            return Err(ErrorCode::UnknownNode.because(format!("files can be staged only with a submit host, and {host} is none")));
+        if let Some(host) = staged.find(|host| {
+            !self
+                .settings
+                .submit_hosts
+                .iter()
+                .any(|own| pbs_syntax::NodeName::from(own.as_str()).answers_to(host))
+        }) {
+            return Err(ErrorCode::UnknownNode.because(format!(
+                "files can be staged only with a submit host, and {host} is none"
+            )));
         }
         self.check_budget(owner, options.size())?;
         let elements = terms.array.as_ref().map_or(1, |array| array.indices.len());

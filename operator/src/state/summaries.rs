@@ -51,8 +51,13 @@ impl State {
             None => ("Connected", ""),
         };
         let stored = node.object.as_ref().and_then(|object| object.status.as_ref());
-        let ready =
-            Condition::new("Ready", is_up && node.problem.is_none() && node.trouble().is_none(), reason, message, self.now);
+        let ready = Condition::new(
+            "Ready",
+            is_up && node.problem.is_none() && node.trouble().is_none(),
+            reason,
+            message,
+            self.now,
+        );
         let fenced = node.host_report.fence.as_ref().filter(|_| node.is_shared).map(|fence| {
             let (reason, message) = match fence {
                 FenceState::Partition => ("Partition", "the jobs' cores are a cpuset partition"),

@@ -239,7 +239,10 @@ impl State {
             });
         }
         // A node that is down, or has more of an array's than these lists name, is told when it next connects.
-        let hosts = job.output_hosts.iter().chain(job.runs.values().filter_map(|run| run.node_names().next()));
+        let hosts = job
+            .output_hosts
+            .iter()
+            .chain(job.runs.values().filter_map(|run| run.node_names().next()));
         hosts.for_each(|node| _ = self.send(node, Order::DiscardOutput(uid)));
         self.reconsider_outside();
     }

@@ -47,8 +47,17 @@ impl From<Node> for Machine {
             is_cordoned: spec.unschedulable == Some(true),
             is_open: is_linux && taints.iter().all(is_tolerated),
             allocatable: Requests::of(status.allocatable.as_ref()),
-            gives_gpus_to_pods: status.allocatable.iter().flatten().any(|(name, amount)| name.contains("gpu") && amount.0 != "0"),
-            address: status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP").find_map(|address| address.address.parse().ok()),
+            gives_gpus_to_pods: status
+                .allocatable
+                .iter()
+                .flatten()
+                .any(|(name, amount)| name.contains("gpu") && amount.0 != "0"),
+            address: status
+                .addresses
+                .iter()
+                .flatten()
+                .filter(|address| address.type_ == "InternalIP")
+                .find_map(|address| address.address.parse().ok()),
             taints,
             labels,
         }
@@ -146,7 +155,8 @@ pub fn offer(
         wanted -= taken;
         let kept = u128::from(reserved_memory) * u128::from(domain.memory.0) / u128::from(total);
         Domain {
-            cores: slots.into_iter().take(taken).collect(), gpus: IndexSet::default(),
+            cores: slots.into_iter().take(taken).collect(),
+            gpus: IndexSet::default(),
             memory: Size(domain.memory.0 - kept as u64).roughly(),
         }
     };

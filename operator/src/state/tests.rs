@@ -34,10 +34,15 @@ struct Agent {
 impl Agent {
     /// A node of one core.
     fn connect(state: &mut State, name: &str, incarnation: &str, runs: Vec<KnownRun>) -> Self {
-        let domains = vec![Domain { cores: [0].into_iter().collect(), memory: Size(1 << 30), gpus: Default::default() }];
+        let domains = vec![Domain {
+            cores: [0].into_iter().collect(),
+            memory: Size(1 << 30),
+            gpus: Default::default(),
+        }];
         let facts = NodeFacts {
             domains,
-            cores: Vec::new(), gpus: Vec::new(),
+            cores: Vec::new(),
+            gpus: Vec::new(),
             isolation: IsolationKind::Affinity,
             uname: String::new(),
             message: None,
@@ -306,11 +311,8 @@ fn a_node_cannot_speak_for_a_user_by_claiming_their_job() {
     let mut state = operator(1);
     state.observe(object(1, json!({"user": "ann", "resources": {"nodes": 9}})));
     let slice = from_value(json!({"node": "n1", "cores": "0", "memory": [], "ranks": 1})).unwrap();
-    let claim = KnownRun {
-        id: RunId { job: Uuid::from_u128(1), attempt: 1 },
-        slice,
-        state: prepared(),
-    };
+    let claim =
+        KnownRun { id: RunId { job: Uuid::from_u128(1), attempt: 1 }, slice, state: prepared() };
     Agent::connect(&mut state, "n1", "a", vec![claim]);
     assert!(
         state

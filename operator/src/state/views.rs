@@ -5,9 +5,7 @@ use std::collections::{HashMap, HashSet};
 use jiff::SignedDuration;
 use pbs_crds::{PbsJobStatus, PbsQueue, Phase};
 use pbs_protocol::{Answer, JobQuery, JobView, NodeView, QueueView, Selector};
-use pbs_syntax::{
-    Duration, ErrorCode, IndexSet, JobId, JobOptions, Part, Usage, exec_host,
-};
+use pbs_syntax::{Duration, ErrorCode, IndexSet, JobId, JobOptions, Part, Usage, exec_host};
 
 use super::{
     Caller, State,

@@ -23,11 +23,14 @@ pub struct Allocation {
 
 impl Allocation {
     pub fn own() -> io::Result<Self> {
-        let variable = |name| env::var(name).map_err(|_| io::Error::other("not executing under PBS"));
-        let (secret, node_file) = (variable(SECRET_VARIABLE)?, PathBuf::from(variable("PBS_NODEFILE")?));
+        let variable =
+            |name| env::var(name).map_err(|_| io::Error::other("not executing under PBS"));
+        let (secret, node_file) =
+            (variable(SECRET_VARIABLE)?, PathBuf::from(variable("PBS_NODEFILE")?));
         // Scripts often point PBS_NODEFILE at a copy of their own, so the job's is found by this name.
         let node_file = env::var_os("PBS_TASK_NODEFILE").map_or(node_file, PathBuf::from);
-        let slots: Vec<NodeName> = at(&node_file, fs::read_to_string(&node_file))?.lines().map(Into::into).collect();
+        let slots: Vec<NodeName> =
+            at(&node_file, fs::read_to_string(&node_file))?.lines().map(Into::into).collect();
         let peers = match fs::read(node_file.with_file_name(PEERS_FILE)) {
             Ok(bytes) => serde_json::from_slice(&bytes)?,
             Err(_) => {
@@ -40,13 +43,19 @@ impl Allocation {
 
     /// The job's node that goes by this name or address.
     pub fn find(&self, host: &str) -> Option<&NodeName> {
-        let is_called = |node: &NodeName| node.answers_to(host) || NodeName::from(host).answers_to(node.as_str());
-        self.peers.iter().find(|(node, address)| is_called(node) || address.ip().to_string() == host).map(|(node, _)| node)
+        let is_called = |node: &NodeName| {
+            node.answers_to(host) || NodeName::from(host).answers_to(node.as_str())
+        };
+        self.peers
+            .iter()
+            .find(|(node, address)| is_called(node) || address.ip().to_string() == host)
+            .map(|(node, _)| node)
     }
 
     /// Runs a task with this process's output, and its input if asked. Returns its exit code.
     pub fn run(&self, node: &NodeName, task: &Spawn, with_input: bool) -> io::Result<u8> {
-        let (_, address) = self.peers.iter().find(|(name, _)| name == node).ok_or(io::ErrorKind::NotFound)?;
+        let (_, address) =
+            self.peers.iter().find(|(name, _)| name == node).ok_or(io::ErrorKind::NotFound)?;
         let mut stream = TcpStream::connect(address)?;
         stream.set_nodelay(true)?;
         let challenge = Frame::Challenge.expect(&mut stream)?;
@@ -64,7 +73,11 @@ impl Allocation {
 
         let (mut stream, mut payload) = (BufReader::new(stream), Vec::new());
         loop {
-            let ended = |_| io::Error::other("the connection ended before the task did; the job is ending, or the secret is not its own");
+            let ended = |_| {
+                io::Error::other(
+                    "the connection ended before the task did; the job is ending, or the secret is not its own",
+                )
+            };
             match Frame::receive(&mut stream, &mut payload).map_err(ended)? {
                 Frame::Output => {
                     let mut stdout = io::stdout().lock();

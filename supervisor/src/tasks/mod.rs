@@ -51,23 +51,40 @@ enum Frame {
 
 impl Frame {
     fn send(self, stream: &mut impl Write, payload: &[u8]) -> io::Result<()> {
-        stream.write_all(&[&[self as u8][..], &(payload.len() as u32).to_be_bytes(), payload].concat())
+        stream.write_all(
+            &[&[self as u8][..], &(payload.len() as u32).to_be_bytes(), payload].concat(),
+        )
     }
 
     fn receive(stream: &mut impl Read, payload: &mut Vec<u8>) -> io::Result<Self> {
         let mut header = [0; 5];
         stream.read_exact(&mut header)?;
         let [kind, length @ ..] = header;
-        let kinds = [Self::Challenge, Self::Proof, Self::Spawn, Self::Input, Self::Output, Self::Error, Self::Exit];
+        let kinds = [
+            Self::Challenge,
+            Self::Proof,
+            Self::Spawn,
+            Self::Input,
+            Self::Output,
+            Self::Error,
+            Self::Exit,
+        ];
         let length = u32::from_be_bytes(length) as usize;
-        let kind = kinds.get(usize::from(kind)).filter(|_| length <= LARGEST_FRAME).ok_or(io::ErrorKind::InvalidData)?;
+        let kind = kinds
+            .get(usize::from(kind))
+            .filter(|_| length <= LARGEST_FRAME)
+            .ok_or(io::ErrorKind::InvalidData)?;
         payload.resize(length, 0);
         stream.read_exact(payload).map(|()| *kind)
     }
 
     fn expect(self, stream: &mut impl Read) -> io::Result<Vec<u8>> {
         let mut payload = Vec::new();
-        if Self::receive(stream, &mut payload)? == self { Ok(payload) } else { Err(io::ErrorKind::InvalidData.into()) }
+        if Self::receive(stream, &mut payload)? == self {
+            Ok(payload)
+        } else {
+            Err(io::ErrorKind::InvalidData.into())
+        }
     }
 }
 

@@ -49,6 +49,11 @@ pub struct System {
     pub array_option: &'static str,
     /// What to put before the script so that it is run directly, as Slurm always does.
     pub without_login_shell: &'static [&'static str],
+    /// The options that ask for four slots and start the job in its own directory.
+    pub slots: &'static [&'static str],
+    pub on_every_slot: &'static str,
+    pub on_one_slot: &'static str,
+    pub start_mpi: &'static str,
     /// A shell command that prints something while any job is unfinished.
     pub unfinished: String,
     pub env: Vec<(&'static str, PathBuf)>,
@@ -89,7 +94,7 @@ impl System {
             .map(drop)
     }
 
-    fn await_idle(&self) -> Result<()> {
+    pub fn await_idle(&self) -> Result<()> {
         let is_idle = || {
             Ok(shell::output(self.as_user("sh".as_ref()).args(["-ec", &self.unfinished]))?
                 .is_empty())

@@ -6,6 +6,7 @@
 mod measures;
 mod sharing;
 mod slurm;
+mod tasks;
 
 use std::{env, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
@@ -31,6 +32,9 @@ pub struct Options {
     /// How often each measure is taken; the median counts
     #[arg(long, default_value_t = 3)]
     rounds: usize,
+    /// Take only those measures beside Slurm whose name has these words
+#[arg(long, default_value = "")]
+only: String,
     /// Set once the namespaces and the sandbox are there
     #[arg(long, hide = true)]
     inside: bool,
@@ -49,12 +53,13 @@ pub fn run(options: &Options) -> Result<()> {
             submit: which::which("qsub")?,
             array_option: "-t",
             without_login_shell: &["--"],
+slots: &["-l", "nodes=1:ppn=4", "-d", "."], on_every_slot: "pbsdsh", on_one_slot: "pbsdsh -n 0", start_mpi: "mpiexec.hydra",
             unfinished: "qstat -Q | awk 'NR > 2 && $6 + $7 > 0'".to_owned(),
             env: Vec::new(),
             home: directory.join("home"),
         };
         return options.parts.iter().try_for_each(|part| match part {
-            Part::Slurm => compare(options.rounds, &ours, &directory),
+            Part::Slurm => compare(options.rounds, &options.only, &ours, &directory),
             Part::Sharing => sharing::compare(options.rounds, &ours),
         });
     }
@@ -85,16 +90,16 @@ pub fn run(options: &Options) -> Result<()> {
             "bench",
             "--inside",
             name,
-            &format!("--rounds={}", options.rounds),
+            &format!("--rounds={}", options.rounds), &format!("--only={}", options.only),
         ]))?;
     }
     Ok(())
 }
 
-fn compare(rounds: usize, ours: &System, directory: &Path) -> Result<()> {
+fn compare(rounds: usize, only: &str, ours: &System, directory: &Path) -> Result<()> {
     let (_daemons, slurm) = slurm::start(directory)?;
     println!("| Measure | kube-pbs | Slurm, tuned | Ratio |\n| --- | --- | --- | --- |");
-    for measure in measures::ALL {
+    for measure in measures::ALL.iter().chain(&tasks::ALL).filter(|measure| measure.name.contains(only)) {
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..rounds {
             for (system, samples) in [ours, &slurm].into_iter().zip(&mut samples) {

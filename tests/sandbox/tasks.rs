@@ -1,0 +1,81 @@
+//! What a job starts on its other nodes, and on a terminal.
+
+use std::{fs::File, io::Write, process::Stdio};
+
+use crate::harness::{Sandbox, UNTIL_GATE, assert_has, await_gone};
+
+#[test]
+fn tasks_run_on_the_jobs_slots_with_their_stdio_and_status() {
+    let pbs = Sandbox::start();
+    let job = pbs.qsub(
+        "-l nodes=n1:ppn=2+n2",
+        r#"pbsdsh sh -c 'echo $PBS_NODENUM:$PBS_VNODENUM' | sort | xargs
+           pbsdsh -u sh -c 'test -d $TMPDIR && echo scratch' | xargs
+           pbsdsh -n 2 sh -c 'echo oops >&2; exit 7'; echo $?
+           seq 200000 | pbs_tmrsh n2 'tac | head -n 1; echo $PBS_NODENUM'
+           ssh -o BatchMode=yes n2 'echo $PBS_NODENUM; exit 3' < /dev/null; echo $?
+           pbs_tmrsh n9 true; echo $?
+           mkdir real; printf '#!/bin/sh\necho real $*' > real/rsh; chmod +x real/rsh; PATH=${PATH%%:*}:real rsh elsewhere date
+           PBS_JOBCOOKIE=$(echo $PBS_JOBCOOKIE | tr 0-9a-f 1-9a-f0) pbs_tmrsh n2 echo stranger < /dev/null || echo refused
+           echo true | qsub"#,
+    );
+    pbs.await_state(&job, 'C');
+    assert_eq!(
+        pbs.read(&format!("job.o{job}")),
+        "0:0 0:1 1:2\nscratch scratch\n7\n200000\n1\n1\n3\n1\nreal elsewhere date\nrefused\n2.pbs"
+    );
+    let errors = pbs.read(&format!("job.e{job}"));
+    assert_has(&errors, "oops");
+    assert_has(&errors, "n9 is not one of this job's nodes");
+}
+
+#[test]
+fn a_remote_task_outlives_its_agent_and_ends_with_its_job() {
+    let pbs = Sandbox::start();
+    let task = format!("trap \"\" TERM; echo $TMPDIR > scratch; echo $$ > pid; {UNTIL_GATE}; echo late > late; sleep 600");
+    let job = pbs.qsub("-l nodes=n1+n2", &format!("pbs_tmrsh n2 '{task}'"));
+    let pid = pbs.await_file("pid");
+    pbs.restart("n2");
+    pbs.open_gate();
+    pbs.await_file("late");
+    pbs.sh(&format!("test -d $(cat scratch); qdel {job}"));
+    pbs.await_state(&job, 'C');
+    await_gone(&pid);
+    pbs.until("test -e $(cat scratch) || echo removed", "removed");
+}
+
+#[test]
+fn an_interactive_job_has_a_real_terminal() {
+    let pbs = Sandbox::start();
+    // From a node, then from a kubeconfig.
+    for prefix in ["", "env -u KUBE_PBS_SOCKET"] {
+        pbs.sh("rm -f tty size sleeping stopped");
+        let session = format!("tty > tty; stty rows 30 cols 100; {prefix} qsub -I -d $PWD -S /bin/bash");
+        let mut client = pbs.shell(&format!("exec script -qec '{session}' /dev/null"));
+        let screen = File::create(pbs.directory.path().join("screen")).unwrap();
+        let mut client = client.stdin(Stdio::piped()).stdout(screen).spawn().unwrap();
+        let mut keys = client.stdin.take().unwrap();
+        let mut press = |text: &str| keys.write_all(text.as_bytes()).unwrap();
+
+        pbs.until("cat screen", "ready");
+        press("echo $PBS_ENVIRONMENT $(stty size)\n");
+        pbs.until("cat screen", "PBS_INTERACTIVE 30 100");
+        press("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.1; done; echo > size\n");
+        pbs.sh("stty -F $(cat tty) rows 40 cols 120");
+        pbs.await_file("size");
+
+        press("sh -c 'echo $$ > sleeping; exec sleep 600'\n");
+        let sleeper = pbs.await_file("sleeping");
+        pbs.restart("operator");
+        press("\x1a");
+        pbs.until("cat screen", "Stopped");
+        press("fg\n");
+        pbs.until(&format!("ps -o stat= -p {sleeper}"), "S+");
+        press("\x03");
+        await_gone(&sleeper);
+        press("exit 5\n");
+        pbs.until("cat screen", "completed");
+        assert_eq!(client.wait().unwrap().code(), Some(5));
+    }
+    assert_has(&pbs.sh("script -qec 'qsub -I -x \"test -t 0 && expr 6 \\* 7\"' /dev/null"), "42");
+}
