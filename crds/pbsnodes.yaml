@@ -143,11 +143,32 @@ spec:
                         cores:
                           description: Slot numbers, as they appear in `exec_host`.
                           type: string
+                        gpus:
+                          description: The numbers of the GPUs that are attached to it.
+                          type: string
                         memory:
                           type: string
                       required:
                       - cores
                       - memory
+                      type: object
+                    type: array
+                  gpus:
+                    description: The NVIDIA GPUs that the driver lists.
+                    items:
+                      properties:
+                        device:
+                          description: Its device file, such as `/dev/nvidia0`, which other jobs are denied.
+                          type: string
+                        numaNode:
+                          description: The NUMA node that it is attached to, counted from 0 among the machine's.
+                          format: int64
+                          maximum: 1023.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                      required:
+                      - device
                       type: object
                     type: array
                   isolation:
@@ -172,6 +193,11 @@ spec:
                 - isolation
                 - uname
                 type: object
+              gpus:
+                description: GPUs that the node offers to jobs.
+                format: int64
+                minimum: 0.0
+                type: integer
               memory:
                 default: 0b
                 description: Memory that the node offers to jobs.

@@ -34,6 +34,7 @@ const SETTLING: SignedDuration = SignedDuration::from_secs(3);
 pub async fn start(client: &Client, namespace: &str, state: &Handle) {
     let (client, namespace, state) = (client.clone(), namespace.to_owned(), state.clone());
     let mut guard = None;
+    state.tell(|state| state.set_guard(None)).await;
     review(&client, &namespace, &state, &mut guard).await;
     tokio::spawn(async move {
         let mut changes = stream::select(
@@ -80,8 +81,9 @@ async fn review(client: &Client, namespace: &str, state: &Handle, guard: &mut Op
     if candidate == *guard {
         return;
     }
-    *guard = None;
-    state.tell(|state| state.set_guard(None)).await;
+    if guard.take().is_some() {
+        state.tell(|state| state.set_guard(None)).await;
+    }
     let Some(candidate) = candidate else { return };
     let left =
         Timestamp::now().duration_until(candidate.since).clamp(SignedDuration::ZERO, SETTLING);

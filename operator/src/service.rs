@@ -107,6 +107,16 @@ impl Service {
         }
     }
 
+    async fn caller(&self, metadata: &tonic::metadata::MetadataMap) -> Result<Caller, Status> {
+        let caller = self.0.authenticator.caller(metadata).await?;
+        if let Caller::Remote { since, .. } = caller
+            && self.0.state.ask(move |state| state.wants_session_after(since)).await?
+        {
+            return Err(Status::unauthenticated("the admission policy has just changed"));
+        }
+        Ok(caller)
+    }
+
     /// Authenticates the caller, and puts a question to the state in their name.
     async fn ask<M: Send + 'static, T: Send + 'static>(
         &self,
@@ -114,7 +124,7 @@ impl Service {
         question: impl FnOnce(&mut State, &Caller, M) -> T + Send + 'static,
     ) -> Result<T, Status> {
         let (metadata, _, message) = request.into_parts();
-        let caller = self.0.authenticator.caller(&metadata).await?;
+        let caller = self.caller(&metadata).await?;
         self.0.state.ask(move |state| question(state, &caller, message)).await
     }
 
@@ -191,7 +201,7 @@ impl Commands for Service {
     type NodesStream = Items<Answer<NodeView>>;
 
     async fn submit(&self, request: Request<Submit>) -> Reply<Answer<JobId>> {
-        let caller = self.0.authenticator.caller(request.metadata()).await?;
+        let caller = self.caller(request.metadata()).await?;
         // In a task of its own, so that a caller who hangs up leaves nothing half done.
         let creation = tokio::spawn(self.clone().create(caller, request.into_inner()));
         creation.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)

@@ -83,7 +83,15 @@ fn from_conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
              or put those four programs on PATH",
         )?;
         let mut install = Command::new(client);
-        install.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
+        install.args([
+            "create",
+            "--yes",
+            "--quiet",
+            "--override-channels",
+            "--channel",
+            "conda-forge",
+            "--prefix",
+        ]);
         install.arg(prefix).args(packages);
         Ok(install)
     })
@@ -105,7 +113,10 @@ pub struct Mpi {
 impl Mpi {
     pub fn get() -> Result<Self> {
         let packages = ["openmpi-bin", "libopenmpi-dev", "mpich", "libmpich-dev"];
-        Ok(Self { debian: Unpacked::get("debian-mpi", &packages)?.0, conda: from_conda("openmpi-5", &["openmpi=5"])? })
+        Ok(Self {
+            debian: Unpacked::get("debian-mpi", &packages)?.0,
+            conda: from_conda("openmpi-5", &["openmpi=5"])?,
+        })
     }
 }
 

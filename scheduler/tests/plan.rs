@@ -206,7 +206,7 @@ fn on_a_shared_node_jobs_start_only_within_what_is_held() {
         pods: amount(4),
     });
     assert_eq!(hosts(&mut cluster, &["ncpus=3", "mem=5gb", "ncpus=2"]), ["-", "-", "n1/5-6"]);
-    assert_eq!(hosts(&mut cluster.stretched(), &["ncpus=3", "ncpus=2"]), ["-", "n1/0-1"]);
+    assert_eq!(hosts(&mut cluster.stretched(), &["ncpus=3", "ncpus=2"]), ["-", "n1/4,7"]);
     for (list, words) in [
         ("ncpus=2", "being claimed"),
         ("ncpus=3", "waiting for other jobs"),

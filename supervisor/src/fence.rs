@@ -119,8 +119,8 @@ impl Fence {
     /// The pool becomes a remote partition, for which every cgroup above it must list its CPUs.
     fn partition(&self, jobs: &Path, cpus: &IndexSet) -> io::Result<()> {
         let inside_out: Vec<_> = jobs.ancestors().take(3).collect();
-        let set_all = |order: &mut dyn Iterator<Item = &&Path>, cpus: &IndexSet| {
-            order.into_iter().try_for_each(|cgroup| write(cgroup, EXCLUSIVE, format!("{cpus}\n")))
+        let set_all = |mut order: &mut dyn Iterator<Item = &&Path>, cpus: &IndexSet| {
+            (&mut order).try_for_each(|cgroup| write(cgroup, EXCLUSIVE, format!("{cpus}\n")))
         };
         if cpus.is_empty() {
             write(jobs, PARTITION, "member")?;

@@ -37,7 +37,11 @@ fn prologues_and_epilogues_follow_torques_rules() {
     assert_has(&pbs.await_state(&job, 'C'), "prologue");
 
     // A failure on the second node starts nothing on the first, and the job is tried again.
-    write_program(&pbs, "prologue.parallel", "echo >> tries; test $(wc -l < tries) -gt 1 || exec sleep 600");
+    write_program(
+        &pbs,
+        "prologue.parallel",
+        "echo >> tries; test $(wc -l < tries) -gt 1 || exec sleep 600",
+    );
     let job = pbs.qsub("-l nodes=2", "echo >> once");
     assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
     assert_eq!(pbs.sh("test ! -e ran; wc -l < tries; wc -l < once"), "2\n1");
@@ -51,7 +55,10 @@ fn prologues_and_epilogues_follow_torques_rules() {
 #[test]
 fn a_job_is_warned_before_its_walltime() {
     let pbs = Sandbox::start();
-    let job = pbs.qsub("-l walltime=600,signal=USR1@598", &format!("trap 'echo saved; exit 0' USR1; {UNTIL_GATE}"));
+    let job = pbs.qsub(
+        "-l walltime=600,signal=USR1@598",
+        &format!("trap 'echo saved; exit 0' USR1; {UNTIL_GATE}"),
+    );
     assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
     assert_eq!(pbs.read("job.o1"), "saved");
 }
@@ -60,7 +67,10 @@ fn a_job_is_warned_before_its_walltime() {
 fn a_sick_node_is_out_of_service_until_it_recovers() {
     let pbs = Sandbox::start();
     write_program(&pbs, "check", "test -e gate || echo ERROR the fan has stopped");
-    set_template(&pbs, json!({"health": {"script": pbs.directory.path().join("check"), "intervalSeconds": 1}}));
+    set_template(
+        &pbs,
+        json!({"health": {"script": pbs.directory.path().join("check"), "intervalSeconds": 1}}),
+    );
     for node in ["n1", "n2"] {
         pbs.until(&format!("pbsnodes {node}"), "the fan has stopped");
     }
@@ -69,7 +79,10 @@ fn a_sick_node_is_out_of_service_until_it_recovers() {
     pbs.open_gate();
     assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
 
-    set_template(&pbs, json!({"health": {"mounts": ["/proc", pbs.directory.path()], "intervalSeconds": 1}}));
+    set_template(
+        &pbs,
+        json!({"health": {"mounts": ["/proc", pbs.directory.path()], "intervalSeconds": 1}}),
+    );
     pbs.until("pbsnodes n1", &format!("{} is not mounted", pbs.directory.path().display()));
 }
 
@@ -120,7 +133,10 @@ fn jobs_get_gpus_of_their_own_and_cores_on_each_node() {
     set_template(&pbs, json!({"gpus": [{"device": "/dev/full"}, {"device": "/dev/random"}]}));
     let first = pbs.qsub("-l nodes=n2:gpus=1", UNTIL_GATE);
     pbs.await_state(&first, 'R');
-    let second = pbs.qsub("-l nodes=n1:gpus=2+n2:gpus=1", "cat $PBS_GPUFILE; pbsdsh -n 0 printenv CUDA_VISIBLE_DEVICES");
+    let second = pbs.qsub(
+        "-l nodes=n1:gpus=2+n2:gpus=1",
+        "cat $PBS_GPUFILE; pbsdsh -n 0 printenv CUDA_VISIBLE_DEVICES",
+    );
     pbs.await_state(&second, 'C');
     assert_eq!(pbs.read("job.o2"), "n1-gpu0\nn1-gpu1\nn2-gpu1\n0,1");
     let third = pbs.qsub("-l select=1:ngpus=2:host=n2", "true");

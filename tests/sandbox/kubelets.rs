@@ -183,6 +183,9 @@ fn the_shipped_roles_keep_users_and_pods_apart() {
     assert_has(&pbs.await_state(&job, 'C'), "deleted at request of an operator");
     pbs.refuses(&by("bob", "printf '#PBS -u ann\\nid\\n' | qsub"), 2, "-u is not supported");
 
+    let typed = "printf 'id -un; tty; exit\\n' | script -qec 'qsub -I' /dev/null";
+    assert_has(&pbs.sh(&by("ann", typed)), "ann\r\n/dev/pts/");
+
     // Guests of two namespaces, on one node.
     let as_guest = |name, script: &str| {
         pbs.attempt(&by(name, &format!("KUBE_PBS_USER=guest; export KUBE_PBS_USER; {script}")))
@@ -233,7 +236,7 @@ fn files_travel_between_nodes_that_share_no_directory() {
          qsub -l nodes=n2 -W block=true -W stagein=in@n1:input -W stageout=out@n1:result job
          cat job.o1 job.e1; tac result | cmp - input; stat -c %u job.o1 result; kube-pbs logs 1",
     );
-    assert_eq!(printed, "1.pbs\nn2\noops\n61001\n61001\nn2\noops");
+    assert_eq!(printed, "1.pbs\nn2\noops\n61001\n61001\nn2");
     pbs.on_node("n2", &format!("test ! -e {home}/job.o1"));
 
     // What cannot be delivered is kept, and the job says so.

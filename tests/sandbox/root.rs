@@ -109,3 +109,23 @@ fn under_cgroups_a_job_cannot_widen_its_cpus() {
     assert_eq!(pbs.read("before"), pbs.read("after"));
     assert_ne!(pbs.read("after"), pbs.sh(show));
 }
+
+/// Two devices that any machine has stand in for GPUs.
+pub fn other_gpus_are_denied_on(pbs: &Sandbox, node: &str) {
+    let template = json!({"name": "gpus", "mode": "dedicated", "gpus": [{"device": "/dev/full"}, {"device": "/dev/random"}]});
+    pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [template]}));
+    let script = "for device in full random zero; do head -c 1 /dev/$device > /dev/null 2>&1 && echo $device; done | xargs";
+    for (gpus, open) in [(2, "full random zero"), (1, "full zero"), (0, "zero")] {
+        let name = format!("gpus-{gpus}");
+        let nodes = if gpus == 0 { node.to_owned() } else { format!("{node}:gpus={gpus}") };
+        pbs.apply(&name, json!({"resources": {"nodes": nodes}, "workDir": "/", "script": script}));
+        pbs.await_phase(&name, "Succeeded");
+        assert_eq!(pbs.sh(&format!("kube-pbs logs {name}")), open);
+    }
+}
+
+#[test]
+#[ignore = "needs root and cgroup v1"]
+fn under_cgroups_a_job_can_open_only_its_own_gpus() {
+    other_gpus_are_denied_on(&Sandbox::start(), "n1");
+}

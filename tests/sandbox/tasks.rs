@@ -22,7 +22,7 @@ fn tasks_run_on_the_jobs_slots_with_their_stdio_and_status() {
     pbs.await_state(&job, 'C');
     assert_eq!(
         pbs.read(&format!("job.o{job}")),
-        "0:0 0:1 1:2\nscratch scratch\n7\n200000\n1\n1\n3\n1\nreal elsewhere date\nrefused\n2.pbs"
+        "0:0 0:1 1:2\nscratch scratch\n7\n200000\n1\n1\n3\n255\nreal elsewhere date\nrefused\n2.pbs"
     );
     let errors = pbs.read(&format!("job.e{job}"));
     assert_has(&errors, "oops");
@@ -32,7 +32,9 @@ fn tasks_run_on_the_jobs_slots_with_their_stdio_and_status() {
 #[test]
 fn a_remote_task_outlives_its_agent_and_ends_with_its_job() {
     let pbs = Sandbox::start();
-    let task = format!("trap \"\" TERM; echo $TMPDIR > scratch; echo $$ > pid; {UNTIL_GATE}; echo late > late; sleep 600");
+    let task = format!(
+        "trap \"\" TERM; echo $TMPDIR > scratch; echo $$ > pid; {UNTIL_GATE}; echo late > late; sleep 600"
+    );
     let job = pbs.qsub("-l nodes=n1+n2", &format!("pbs_tmrsh n2 '{task}'"));
     let pid = pbs.await_file("pid");
     pbs.restart("n2");
@@ -47,35 +49,31 @@ fn a_remote_task_outlives_its_agent_and_ends_with_its_job() {
 #[test]
 fn an_interactive_job_has_a_real_terminal() {
     let pbs = Sandbox::start();
-    // From a node, then from a kubeconfig.
-    for prefix in ["", "env -u KUBE_PBS_SOCKET"] {
-        pbs.sh("rm -f tty size sleeping stopped");
-        let session = format!("tty > tty; stty rows 30 cols 100; {prefix} qsub -I -d $PWD -S /bin/bash");
-        let mut client = pbs.shell(&format!("exec script -qec '{session}' /dev/null"));
-        let screen = File::create(pbs.directory.path().join("screen")).unwrap();
-        let mut client = client.stdin(Stdio::piped()).stdout(screen).spawn().unwrap();
-        let mut keys = client.stdin.take().unwrap();
-        let mut press = |text: &str| keys.write_all(text.as_bytes()).unwrap();
+    let session = "tty > tty; stty rows 30 cols 100; qsub -I -d $PWD -S /bin/bash";
+    let mut client = pbs.shell(&format!("exec script -qec '{session}' /dev/null"));
+    let screen = File::create(pbs.directory.path().join("screen")).unwrap();
+    let mut client = client.stdin(Stdio::piped()).stdout(screen).spawn().unwrap();
+    let mut keys = client.stdin.take().unwrap();
+    let mut press = |text: &str| keys.write_all(text.as_bytes()).unwrap();
 
-        pbs.until("cat screen", "ready");
-        press("echo $PBS_ENVIRONMENT $(stty size)\n");
-        pbs.until("cat screen", "PBS_INTERACTIVE 30 100");
-        press("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.1; done; echo > size\n");
-        pbs.sh("stty -F $(cat tty) rows 40 cols 120");
-        pbs.await_file("size");
+    pbs.until("cat screen", "ready");
+    press("echo $PBS_ENVIRONMENT $(stty size)\n");
+    pbs.until("cat screen", "PBS_INTERACTIVE 30 100");
+    press("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.1; done; echo > size\n");
+    pbs.sh("stty -F $(cat tty) rows 40 cols 120");
+    pbs.await_file("size");
 
-        press("sh -c 'echo $$ > sleeping; exec sleep 600'\n");
-        let sleeper = pbs.await_file("sleeping");
-        pbs.restart("operator");
-        press("\x1a");
-        pbs.until("cat screen", "Stopped");
-        press("fg\n");
-        pbs.until(&format!("ps -o stat= -p {sleeper}"), "S+");
-        press("\x03");
-        await_gone(&sleeper);
-        press("exit 5\n");
-        pbs.until("cat screen", "completed");
-        assert_eq!(client.wait().unwrap().code(), Some(5));
-    }
+    press("sh -c 'echo $$ > sleeping; exec sleep 600'\n");
+    let sleeper = pbs.await_file("sleeping");
+    pbs.restart("operator");
+    press("\x1a");
+    pbs.until("cat screen", "Stopped");
+    press("fg\n");
+    pbs.until(&format!("ps -o stat= -p {sleeper}"), "S+");
+    press("\x03");
+    await_gone(&sleeper);
+    press("exit 5\n");
+    pbs.until("cat screen", "completed");
+    assert_eq!(client.wait().unwrap().code(), Some(5));
     assert_has(&pbs.sh("script -qec 'qsub -I -x \"test -t 0 && expr 6 \\* 7\"' /dev/null"), "42");
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{
     harness::{BINARY, Sandbox, assert_has},
     kubelets::{add_users, jobs_outlive_their_agent_on},
-    sharing,
+    root, sharing,
 };
 
 const SHOW: &str = "grep -E '^(Cpus|Mems)_allowed_list' /proc/$$/status | cut -f2 | xargs";
@@ -71,6 +71,7 @@ fn on_a_host_with_systemd_and_cgroup_v2() {
     assert_eq!(pbs.on_node("n2", "pgrep -u 61001 || ls -d /sys/fs/cgroup/kubepbs.slice/kube-pbs.service/jobs/*/ 2> /dev/null || echo none"), "none");
 
     jobs_outlive_their_agent_on(&pbs, "n2");
+    root::other_gpus_are_denied_on(&pbs, "n2");
 
     pbs.patch("pbsserver/pbs", json!({"nodeTemplates": null}));
     sharing::fence_holds_on(&pbs, "n2", "Partition");

@@ -115,6 +115,9 @@ spec:
                   user's home directory, as in Torque.
                 nullable: true
                 type: string
+              interactive:
+                description: "Set by `qsub -I`: the job is a shell, or `command`, on a terminal that `qsub` is attached to."
+                type: boolean
               jobName:
                 description: "Name shown by `qstat` and used for output files: any printable text (`qsub -N`). Defaults to `metadata.name`."
                 maxLength: 256
@@ -149,6 +152,16 @@ spec:
                 minimum: 0.0
                 nullable: true
                 type: integer
+              mailPoints:
+                description: "When to send mail: letters from `a` (aborted, the default), `b` (begun), `e` (ended) and `f` (failed), or `\"n\"` for never (`qsub -m`)."
+                nullable: true
+                type: string
+              mailUsers:
+                description: >-
+                  Addresses for that mail, separated by commas (`qsub -M`). Defaults to the job's
+                  user.
+                nullable: true
+                type: string
               outputPath:
                 description: >-
                   File for standard output (`qsub -o`). Variables such as `$PBS_JOBID` are
@@ -201,6 +214,16 @@ spec:
                   the node.
                 nullable: true
                 type: string
+              stageIn:
+                description: "Files to copy to the first node before the job: `path_on_node@host:path_on_host`, separated by commas (`qsub -W stagein=`). The host must be a submit host."
+                nullable: true
+                type: string
+              stageOut:
+                description: >-
+                  Files to copy from the first node after the job, in the same form (`qsub -W
+                  stageout=`).
+                nullable: true
+                type: string
               umask:
                 description: >-
                   File mode mask of the job, such as `"022"` (`qsub -W umask=`). Without a
@@ -225,7 +248,9 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: give either a script or a command
-              rule: has(self.script) != has(self.command)
+              rule: >-
+                has(self.script) != has(self.command) || has(self.interactive) &&
+                self.interactive
             - message: a job's user cannot be changed
               rule: "(has(self.user) ? has(oldSelf.user) && self.user == oldSelf.user : !has(oldSelf.user))"
           status:
@@ -501,7 +526,7 @@ spec:
         - message: >-
             a job that has started or ended can only be cancelled; apply the change under a
             new name
-          rule: "self.spec == oldSelf.spec || !oldSelf.?status.?startedAt.hasValue() && !oldSelf.?status.?finishedAt.hasValue() || (has(self.spec.account) ? has(oldSelf.spec.account) && self.spec.account == oldSelf.spec.account : !has(oldSelf.spec.account)) && (has(self.spec.args) ? has(oldSelf.spec.args) && self.spec.args == oldSelf.spec.args : !has(oldSelf.spec.args)) && (has(self.spec.array) ? has(oldSelf.spec.array) && self.spec.array == oldSelf.spec.array : !has(oldSelf.spec.array)) && (has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command : !has(oldSelf.spec.command)) && (has(self.spec.depend) ? has(oldSelf.spec.depend) && self.spec.depend == oldSelf.spec.depend : !has(oldSelf.spec.depend)) && (has(self.spec.directivePrefix) ? has(oldSelf.spec.directivePrefix) && self.spec.directivePrefix == oldSelf.spec.directivePrefix : !has(oldSelf.spec.directivePrefix)) && (has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.errorPath) ? has(oldSelf.spec.errorPath) && self.spec.errorPath == oldSelf.spec.errorPath : !has(oldSelf.spec.errorPath)) && (has(self.spec.group) ? has(oldSelf.spec.group) && self.spec.group == oldSelf.spec.group : !has(oldSelf.spec.group)) && (has(self.spec.initDir) ? has(oldSelf.spec.initDir) && self.spec.initDir == oldSelf.spec.initDir : !has(oldSelf.spec.initDir)) && (has(self.spec.jobName) ? has(oldSelf.spec.jobName) && self.spec.jobName == oldSelf.spec.jobName : !has(oldSelf.spec.jobName)) && (has(self.spec.join) ? has(oldSelf.spec.join) && self.spec.join == oldSelf.spec.join : !has(oldSelf.spec.join)) && (has(self.spec.keep) ? has(oldSelf.spec.keep) && self.spec.keep == oldSelf.spec.keep : !has(oldSelf.spec.keep)) && (has(self.spec.killDelay) ? has(oldSelf.spec.killDelay) && self.spec.killDelay == oldSelf.spec.killDelay : !has(oldSelf.spec.killDelay)) && (has(self.spec.outputPath) ? has(oldSelf.spec.outputPath) && self.spec.outputPath == oldSelf.spec.outputPath : !has(oldSelf.spec.outputPath)) && (has(self.spec.priority) ? has(oldSelf.spec.priority) && self.spec.priority == oldSelf.spec.priority : !has(oldSelf.spec.priority)) && (has(self.spec.project) ? has(oldSelf.spec.project) && self.spec.project == oldSelf.spec.project : !has(oldSelf.spec.project)) && (has(self.spec.queue) ? has(oldSelf.spec.queue) && self.spec.queue == oldSelf.spec.queue : !has(oldSelf.spec.queue)) && (has(self.spec.rerunnable) ? has(oldSelf.spec.rerunnable) && self.spec.rerunnable == oldSelf.spec.rerunnable : !has(oldSelf.spec.rerunnable)) && (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources)) && (has(self.spec.script) ? has(oldSelf.spec.script) && self.spec.script == oldSelf.spec.script : !has(oldSelf.spec.script)) && (has(self.spec.shell) ? has(oldSelf.spec.shell) && self.spec.shell == oldSelf.spec.shell : !has(oldSelf.spec.shell)) && (has(self.spec.umask) ? has(oldSelf.spec.umask) && self.spec.umask == oldSelf.spec.umask : !has(oldSelf.spec.umask)) && (has(self.spec.user) ? has(oldSelf.spec.user) && self.spec.user == oldSelf.spec.user : !has(oldSelf.spec.user)) && (has(self.spec.workDir) ? has(oldSelf.spec.workDir) && self.spec.workDir == oldSelf.spec.workDir : !has(oldSelf.spec.workDir))"
+          rule: "self.spec == oldSelf.spec || !oldSelf.?status.?startedAt.hasValue() && !oldSelf.?status.?finishedAt.hasValue() || (has(self.spec.account) ? has(oldSelf.spec.account) && self.spec.account == oldSelf.spec.account : !has(oldSelf.spec.account)) && (has(self.spec.args) ? has(oldSelf.spec.args) && self.spec.args == oldSelf.spec.args : !has(oldSelf.spec.args)) && (has(self.spec.array) ? has(oldSelf.spec.array) && self.spec.array == oldSelf.spec.array : !has(oldSelf.spec.array)) && (has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command : !has(oldSelf.spec.command)) && (has(self.spec.depend) ? has(oldSelf.spec.depend) && self.spec.depend == oldSelf.spec.depend : !has(oldSelf.spec.depend)) && (has(self.spec.directivePrefix) ? has(oldSelf.spec.directivePrefix) && self.spec.directivePrefix == oldSelf.spec.directivePrefix : !has(oldSelf.spec.directivePrefix)) && (has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.errorPath) ? has(oldSelf.spec.errorPath) && self.spec.errorPath == oldSelf.spec.errorPath : !has(oldSelf.spec.errorPath)) && (has(self.spec.group) ? has(oldSelf.spec.group) && self.spec.group == oldSelf.spec.group : !has(oldSelf.spec.group)) && (has(self.spec.initDir) ? has(oldSelf.spec.initDir) && self.spec.initDir == oldSelf.spec.initDir : !has(oldSelf.spec.initDir)) && (has(self.spec.interactive) ? has(oldSelf.spec.interactive) && self.spec.interactive == oldSelf.spec.interactive : !has(oldSelf.spec.interactive)) && (has(self.spec.jobName) ? has(oldSelf.spec.jobName) && self.spec.jobName == oldSelf.spec.jobName : !has(oldSelf.spec.jobName)) && (has(self.spec.join) ? has(oldSelf.spec.join) && self.spec.join == oldSelf.spec.join : !has(oldSelf.spec.join)) && (has(self.spec.keep) ? has(oldSelf.spec.keep) && self.spec.keep == oldSelf.spec.keep : !has(oldSelf.spec.keep)) && (has(self.spec.killDelay) ? has(oldSelf.spec.killDelay) && self.spec.killDelay == oldSelf.spec.killDelay : !has(oldSelf.spec.killDelay)) && (has(self.spec.mailPoints) ? has(oldSelf.spec.mailPoints) && self.spec.mailPoints == oldSelf.spec.mailPoints : !has(oldSelf.spec.mailPoints)) && (has(self.spec.mailUsers) ? has(oldSelf.spec.mailUsers) && self.spec.mailUsers == oldSelf.spec.mailUsers : !has(oldSelf.spec.mailUsers)) && (has(self.spec.outputPath) ? has(oldSelf.spec.outputPath) && self.spec.outputPath == oldSelf.spec.outputPath : !has(oldSelf.spec.outputPath)) && (has(self.spec.priority) ? has(oldSelf.spec.priority) && self.spec.priority == oldSelf.spec.priority : !has(oldSelf.spec.priority)) && (has(self.spec.project) ? has(oldSelf.spec.project) && self.spec.project == oldSelf.spec.project : !has(oldSelf.spec.project)) && (has(self.spec.queue) ? has(oldSelf.spec.queue) && self.spec.queue == oldSelf.spec.queue : !has(oldSelf.spec.queue)) && (has(self.spec.rerunnable) ? has(oldSelf.spec.rerunnable) && self.spec.rerunnable == oldSelf.spec.rerunnable : !has(oldSelf.spec.rerunnable)) && (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources)) && (has(self.spec.script) ? has(oldSelf.spec.script) && self.spec.script == oldSelf.spec.script : !has(oldSelf.spec.script)) && (has(self.spec.shell) ? has(oldSelf.spec.shell) && self.spec.shell == oldSelf.spec.shell : !has(oldSelf.spec.shell)) && (has(self.spec.stageIn) ? has(oldSelf.spec.stageIn) && self.spec.stageIn == oldSelf.spec.stageIn : !has(oldSelf.spec.stageIn)) && (has(self.spec.stageOut) ? has(oldSelf.spec.stageOut) && self.spec.stageOut == oldSelf.spec.stageOut : !has(oldSelf.spec.stageOut)) && (has(self.spec.umask) ? has(oldSelf.spec.umask) && self.spec.umask == oldSelf.spec.umask : !has(oldSelf.spec.umask)) && (has(self.spec.user) ? has(oldSelf.spec.user) && self.spec.user == oldSelf.spec.user : !has(oldSelf.spec.user)) && (has(self.spec.workDir) ? has(oldSelf.spec.workDir) && self.spec.workDir == oldSelf.spec.workDir : !has(oldSelf.spec.workDir))"
     selectableFields:
     - jsonPath: .status.phase
     - jsonPath: .status.queue

@@ -53,6 +53,25 @@ spec:
                 minimum: 0.0
                 nullable: true
                 type: integer
+              mail:
+                description: How mail is sent. Left out, none is.
+                nullable: true
+                properties:
+                  domain:
+                    description: Added to a user's name to make an address (`mail_domain`).
+                    type: string
+                  from:
+                    description: The sender (`mail_from`). Defaults to `adm` in that domain.
+                    nullable: true
+                    type: string
+                  relay:
+                    description: "A relay that needs no password: `smtp://host:25`, `smtp://host?tls=required` or `smtps://host`."
+                    pattern: ^smtps?://[^@]+$
+                    type: string
+                required:
+                - domain
+                - relay
+                type: object
               managers:
                 description: >-
                   Unix users who, on a submit host, may list and delete any job and read the
@@ -67,6 +86,63 @@ spec:
                   all.
                 items:
                   properties:
+                    gpus:
+                      description: >-
+                        The GPUs, numbered from 0 in this order, instead of the NVIDIA ones that the
+                        agent finds.
+                      items:
+                        properties:
+                          device:
+                            description: Its device file, such as `/dev/nvidia0`, which other jobs are denied.
+                            type: string
+                          numaNode:
+                            description: The NUMA node that it is attached to, counted from 0 among the machine's.
+                            format: int64
+                            maximum: 1023.0
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                        required:
+                        - device
+                        type: object
+                      nullable: true
+                      type: array
+                    health:
+                      description: What takes a node out of service until it recovers, besides a full scratch disk.
+                      nullable: true
+                      properties:
+                        idealLoad:
+                          description: >-
+                            Load average below which it takes them again (`$ideal_load`). Defaults to
+                            `maxLoad`.
+                          format: double
+                          nullable: true
+                          type: number
+                        intervalSeconds:
+                          description: Seconds between checks. Defaults to 30.
+                          format: int64
+                          maximum: 86400.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        maxLoad:
+                          description: Load average at which the node takes no more jobs (`$max_load`).
+                          format: double
+                          nullable: true
+                          type: number
+                        mounts:
+                          description: Paths that must be mount points.
+                          items:
+                            type: string
+                          type: array
+                        script:
+                          description: >-
+                            A program on the hosts, run as root (`$node_check_script`). It fails by
+                            printing `ERROR` and a reason, by exiting non-zero, or by taking over 30 seconds.
+                          nullable: true
+                          pattern: ^/
+                          type: string
+                      type: object
                     maxCores:
                       description: On a shared node, the most slots that batch may have.
                       format: int64
@@ -124,6 +200,27 @@ spec:
                         machine's.
                       nullable: true
                       x-kubernetes-int-or-string: true
+                    scratchDir:
+                      description: >-
+                        Directory on a local disk in which each job gets its `$TMPDIR`. Defaults to
+                        `/tmp`.
+                      nullable: true
+                      pattern: ^/
+                      type: string
+                    scriptDir:
+                      description: >-
+                        Directory on the hosts with Torque's `prologue` and `epilogue` scripts, as in
+                        `mom_priv`.
+                      nullable: true
+                      pattern: ^/
+                      type: string
+                    scriptTimeout:
+                      description: Seconds that each of those may take (`$prologalarm`). Defaults to 300.
+                      format: int64
+                      maximum: 86400.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
                     selector:
                       description: The labels of the Nodes that it applies to. Left out, it applies to all.
                       nullable: true
@@ -207,6 +304,15 @@ spec:
                   Whether jobs are started. If not, they are still accepted, and running jobs go
                   on.
                 type: boolean
+              sharedPaths:
+                description: >-
+                  Directories that are the same on every node (`$usecp`). Output goes straight to
+                  these, as it does to network file systems, and is otherwise delivered to the
+                  submit host afterwards.
+                items:
+                  pattern: ^/
+                  type: string
+                type: array
               submitHosts:
                 description: >-
                   Nodes, by name, whose users may run the PBS commands. Any other node speaks

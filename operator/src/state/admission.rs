@@ -55,6 +55,11 @@ impl State {
         self.guard.is_none() && self.now < self.guard_changed_at + SignedDuration::from_secs(6)
     }
 
+    /// Whether a session from that time is too old for the policy, and a new one will soon do.
+    pub fn wants_session_after(&self, since: Timestamp) -> bool {
+        self.is_policy_settling() || self.guard.as_ref().is_some_and(|guard| guard.since > since)
+    }
+
     /// Lets a job that is outside into its queue, keeps it waiting, or fails it.
     pub(super) fn admit(&mut self, uid: Uuid) {
         let Some(job) =

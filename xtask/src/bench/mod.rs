@@ -33,8 +33,8 @@ pub struct Options {
     #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// Take only those measures beside Slurm whose name has these words
-#[arg(long, default_value = "")]
-only: String,
+    #[arg(long, default_value = "")]
+    only: String,
     /// Set once the namespaces and the sandbox are there
     #[arg(long, hide = true)]
     inside: bool,
@@ -53,7 +53,10 @@ pub fn run(options: &Options) -> Result<()> {
             submit: which::which("qsub")?,
             array_option: "-t",
             without_login_shell: &["--"],
-slots: &["-l", "nodes=1:ppn=4", "-d", "."], on_every_slot: "pbsdsh", on_one_slot: "pbsdsh -n 0", start_mpi: "mpiexec.hydra",
+            slots: &["-l", "nodes=1:ppn=4", "-d", "."],
+            on_every_slot: "pbsdsh",
+            on_one_slot: "pbsdsh -n 0",
+            start_mpi: "mpiexec.hydra",
             unfinished: "qstat -Q | awk 'NR > 2 && $6 + $7 > 0'".to_owned(),
             env: Vec::new(),
             home: directory.join("home"),
@@ -90,7 +93,8 @@ slots: &["-l", "nodes=1:ppn=4", "-d", "."], on_every_slot: "pbsdsh", on_one_slot
             "bench",
             "--inside",
             name,
-            &format!("--rounds={}", options.rounds), &format!("--only={}", options.only),
+            &format!("--rounds={}", options.rounds),
+            &format!("--only={}", options.only),
         ]))?;
     }
     Ok(())
@@ -99,7 +103,9 @@ slots: &["-l", "nodes=1:ppn=4", "-d", "."], on_every_slot: "pbsdsh", on_one_slot
 fn compare(rounds: usize, only: &str, ours: &System, directory: &Path) -> Result<()> {
     let (_daemons, slurm) = slurm::start(directory)?;
     println!("| Measure | kube-pbs | Slurm, tuned | Ratio |\n| --- | --- | --- | --- |");
-    for measure in measures::ALL.iter().chain(&tasks::ALL).filter(|measure| measure.name.contains(only)) {
+    for measure in
+        measures::ALL.iter().chain(&tasks::ALL).filter(|measure| measure.name.contains(only))
+    {
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..rounds {
             for (system, samples) in [ours, &slurm].into_iter().zip(&mut samples) {

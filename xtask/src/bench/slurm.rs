@@ -24,7 +24,10 @@ impl Drop for Daemons {
 }
 
 pub fn install() -> Result<PathBuf> {
-    shell::unpack_debian("slurm", &["slurmctld", "slurmd", "slurm-client", "munge", "mpich", "libmpich-dev"])
+    shell::unpack_debian(
+        "slurm",
+        &["slurmctld", "slurmd", "slurm-client", "munge", "mpich", "libmpich-dev"],
+    )
 }
 
 /// Starts the Slurm that is mounted at `directory/slurm`.
@@ -40,7 +43,7 @@ pub fn start(directory: &Path) -> Result<(Daemons, System)> {
     let libraries = format!("{here}/slurm/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
     let env = vec![
         ("SLURM_CONF", config.clone()),
-("PATH", format!("{here}/slurm/usr/bin:/usr/bin:/bin").into()),
+        ("PATH", format!("{here}/slurm/usr/bin:/usr/bin:/bin").into()),
         ("LD_LIBRARY_PATH", format!("{libraries}:{libraries}/slurm-wlm").into()),
     ];
     fs::write(
@@ -105,7 +108,10 @@ pub fn start(directory: &Path) -> Result<(Daemons, System)> {
         submit: find("sbatch".into())?,
         array_option: "--array",
         without_login_shell: &[],
-slots: &["--ntasks=4"], on_every_slot: "srun", on_one_slot: "srun --ntasks=1", start_mpi: "srun --mpi=pmi2",
+        slots: &["--ntasks=4"],
+        on_every_slot: "srun",
+        on_one_slot: "srun --ntasks=1",
+        start_mpi: "srun --mpi=pmi2",
         unfinished,
         env: env.clone(),
         home: directory.join("home"),

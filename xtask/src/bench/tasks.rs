@@ -33,8 +33,14 @@ fn mpi(system: &System) -> Result<Vec<f64>> {
 
 fn stream(system: &System) -> Result<Vec<f64>> {
     let (task, bytes) = (system.on_one_slot, STREAMED_MB * 1_000_000);
-    let command = format!("test $({task} sh -c 'yes {} | head -c {bytes}' | wc -c) = {bytes}", "x".repeat(79));
-    Ok(time(system, 1, "", &command)?.iter().map(|ms| f64::from(STREAMED_MB) * 1000.0 / ms).collect())
+    let command = format!(
+        "test $({task} sh -c 'yes {} | head -c {bytes}' | wc -c) = {bytes}",
+        "x".repeat(79)
+    );
+    Ok(time(system, 1, "", &command)?
+        .iter()
+        .map(|ms| f64::from(STREAMED_MB) * 1000.0 / ms)
+        .collect())
 }
 
 /// The milliseconds that each run of `command` takes.
@@ -49,7 +55,10 @@ fn time(system: &System, samples: usize, prepare: &str, command: &str) -> Result
     wait(Duration::from_millis(100), || Ok(directory.path().join("done").exists()))?;
     system.await_idle()?;
     let read = |name| fs::read_to_string(directory.path().join(name)).unwrap_or_default();
-    let times = read("times").lines().map(|nanos| Ok(nanos.parse::<f64>()? / 1e6)).collect::<Result<Vec<_>>>()?;
+    let times = read("times")
+        .lines()
+        .map(|nanos| Ok(nanos.parse::<f64>()? / 1e6))
+        .collect::<Result<Vec<_>>>()?;
     ensure!(times.len() == samples, "{command} failed: {}", read("errors"));
     Ok(times)
 }
