@@ -6,7 +6,7 @@ use std::{
 };
 
 use clap::ArgAction;
-use pbs_supervisor::tasks::{Spawn, client::Allocation};
+use pbs_supervisor::tasks::{SECRET_VARIABLE, Spawn, client::Allocation};
 use pbs_syntax::NodeName;
 
 /// The options of ssh and rsh that take a value.
@@ -55,6 +55,8 @@ pub struct Pbsdsh {
 fn own_environment() -> BTreeMap<String, String> {
     env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+        // The other node has it already, and the stream is not encrypted.
+        .filter(|(name, _)| name != SECRET_VARIABLE)
         .collect()
 }
 

@@ -86,6 +86,17 @@ fn a_sick_node_is_out_of_service_until_it_recovers() {
     pbs.until("pbsnodes n1", &format!("{} is not mounted", pbs.directory.path().display()));
 }
 
+#[test]
+fn a_node_that_fails_launch_after_launch_takes_itself_out() {
+    let pbs = Sandbox::start();
+    set_template(&pbs, json!({"scriptDir": pbs.directory.path()}));
+    write_program(&pbs, "prologue", &format!("{UNTIL_GATE}; exit 2"));
+    let jobs = [(); 4].map(|()| pbs.qsub("-l nodes=n1", "true"));
+    pbs.open_gate();
+    pbs.until("pbsnodes n1", "launch after launch has failed");
+    jobs.iter().for_each(|job| drop(pbs.await_state(job, 'Q')));
+}
+
 /// Speaks SMTP on loopback, and passes on all that each client said.
 fn listen_for_mail() -> (String, mpsc::Receiver<String>) {
     let (listener, (sender, mails)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
