@@ -46,7 +46,7 @@ pub struct NodeTemplate {
     /// Directory on the hosts with Torque's `prologue` and `epilogue` scripts, as in `mom_priv`.
     #[schemars(regex(pattern = "^/"))]
     pub script_dir: Option<String>,
-    /// Seconds that each of those may take (`$prologalarm`). Defaults to 300.
+    /// Seconds that each of those may take (`$prologalarm`), as may opening a job's files. Defaults to 300.
     #[schemars(range(min = 1, max = 86_400))]
     pub script_timeout: Option<u32>,
     /// What takes a node out of service until it recovers, besides a full scratch disk.

@@ -178,7 +178,8 @@ impl Agent {
                 }
             }
             Order::DiscardOutput(job) => {
-                drop(tokio::spawn(tokio::fs::remove_dir_all(self.host.spool.kept_output(job))))
+                let host = self.host.clone();
+                tokio::task::spawn_blocking(move || host.spool.discard_output(job));
             }
             Order::Ask { ticket, question } => {
                 let (host, node, reports) = (self.host.clone(), node.clone(), reports.clone());

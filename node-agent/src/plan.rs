@@ -99,6 +99,7 @@ impl Host {
             _ if options.interactive => Exec::Interactive {
                 shell,
                 command: Some(options.command.join(" ")).filter(|line| !line.is_empty()),
+                commands_dir: self.settings.job_commands_dir(),
             },
             Some(text) => Exec::Script {
                 shell,
@@ -187,8 +188,9 @@ impl Host {
                 .collect()
         };
         let (prologues, mut epilogues): (Vec<_>, Vec<_>) = (list("prologue"), list("epilogue"));
+        let timeout_seconds = setup.script_timeout.unwrap_or(DEFAULT_HOOK_TIMEOUT);
         if prologues.is_empty() && epilogues.is_empty() {
-            return Hooks::default();
+            return Hooks { timeout_seconds, ..Hooks::default() };
         }
         epilogues.reverse();
         let request = options
@@ -204,12 +206,7 @@ impl Host {
             program.env["PBS_QUEUE"].clone(),
             options.account.clone().unwrap_or_default(),
         ];
-        Hooks {
-            prologues,
-            epilogues,
-            timeout_seconds: setup.script_timeout.unwrap_or(DEFAULT_HOOK_TIMEOUT),
-            about,
-        }
+        Hooks { prologues, epilogues, timeout_seconds, about }
     }
 }
 

@@ -63,8 +63,14 @@ impl Relay {
             && let Some(trouble) =
                 self.host.operator.transfer(Transfer { run: self.id, stage: Stage::Out }).await
         {
-            let kept = has_spooled().then(|| {
-                format!("; the output is kept in {} on {}", spool.display(), header.slice.node)
+            let later = has_spooled().then(|| self.host.spool.mark_undelivered(self.id.job).ok());
+            let kept = later.flatten().map(|later| {
+                format!(
+                    "; the output is kept in {} on {}, and once the job is deleted in {}",
+                    spool.display(),
+                    header.slice.node,
+                    later.display()
+                )
             });
             outcome.add_note(&format!(
                 "not all files were delivered: {trouble}{}",

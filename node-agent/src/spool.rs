@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 const RUNS: &str = "runs";
 const GUEST_HOMES: &str = "guests";
+const UNDELIVERED: &str = "undelivered";
 const KEPT_OUTPUT: &str = "output";
 
 pub struct Spool {
@@ -27,9 +28,13 @@ pub struct Spool {
 
 impl Spool {
     pub fn open(root: &Path) -> io::Result<Self> {
-        for directory in
-            [root.to_owned(), root.join(RUNS), root.join(GUEST_HOMES), root.join(KEPT_OUTPUT)]
-        {
+        for directory in [
+            root.to_owned(),
+            root.join(RUNS),
+            root.join(GUEST_HOMES),
+            root.join(KEPT_OUTPUT),
+            root.join(UNDELIVERED),
+        ] {
             at(&directory, fs::create_dir_all(&directory))?;
             // Users reach their own files in here, and list nothing.
             fs::set_permissions(&directory, Permissions::from_mode(0o711))?;
@@ -66,6 +71,28 @@ impl Spool {
     /// Where output stays that has no other place: a guest's, and what has not been delivered.
     pub fn kept_output(&self, job: Uuid) -> PathBuf {
         self.root.join(KEPT_OUTPUT).join(job.to_string())
+    }
+
+    /// Sees to it that the job's output outlasts the job, and returns where it will be then.
+    pub fn mark_undelivered(&self, job: Uuid) -> io::Result<PathBuf> {
+        let place = self.undelivered(job);
+        fs::create_dir_all(&place).map(|()| place)
+    }
+
+    fn undelivered(&self, job: Uuid) -> PathBuf {
+        self.root.join(UNDELIVERED).join(job.to_string())
+    }
+
+    /// For when the job has been deleted. It may take long.
+    pub fn discard_output(&self, job: Uuid) -> io::Result<()> {
+        let (kept, undelivered) = (self.kept_output(job), self.undelivered(job));
+        if undelivered.exists() {
+            fs::rename(kept, undelivered)
+        } else if kept.exists() {
+            pbs_supervisor::remove_users_tree(&kept)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn kept_outputs(&self) -> io::Result<Vec<Uuid>> {

@@ -318,7 +318,14 @@ impl Agents for Service {
             .any(|(_, ((_, connection), _))| connection.as_ref().is_some_and(Connection::is_closed))
         {
             true if !failures.is_empty() => Err(Status::unavailable("a node went away")),
-            _ => Ok(Response::new(failures)),
+            _ => {
+                if let Some(note) =
+                    failures.first().map(|failure| format!("{} on {node}: {failure}", job.id))
+                {
+                    self.0.state.tell(move |state| state.warn_about_files(run, &note)).await;
+                }
+                Ok(Response::new(failures))
+            }
         }
     }
 

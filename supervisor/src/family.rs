@@ -3,7 +3,6 @@
 use std::{
     fs::File,
     io::{self, Read},
-    net::TcpListener,
     os::fd::{AsFd, AsRawFd},
     process::ExitStatus,
     time::{Duration, Instant},
@@ -12,7 +11,14 @@ use std::{
 use pbs_syntax::Stop;
 use rustix::process::{self, Pid, Signal};
 
-use crate::{Command, Task, isolation::Cell, launch, link::Link, sys, tasks};
+use crate::{
+    Command, Task,
+    isolation::Cell,
+    launch,
+    link::Link,
+    sys,
+    tasks::{self, door::Door},
+};
 
 const KILL_AGAIN_AFTER: Duration = Duration::from_millis(250);
 
@@ -22,7 +28,7 @@ pub(crate) struct Family<'a> {
     pub link: Link,
     child_events: File,
     /// Set while the job may start tasks here.
-    pub task_listener: Option<TcpListener>,
+    pub door: Option<Door<'a>>,
     /// The child whose end is of interest, and how it ended.
     awaited: Option<Pid>,
     pub status: Option<ExitStatus>,
@@ -43,7 +49,7 @@ impl<'a> Family<'a> {
             cell,
             link,
             child_events,
-            task_listener: None,
+            door: None,
             awaited: None,
             status: None,
             reaped_cpu_time,
@@ -60,9 +66,11 @@ impl<'a> Family<'a> {
     /// Waits for anything to happen, and returns whether no child is left. As a subreaper has a
     /// child for as long as it has any descendant, that means the whole job is gone.
     pub fn wait(&mut self, timeout: Option<Duration>) -> bool {
-        let others =
-            [Some(self.child_events.as_fd()), self.task_listener.as_ref().map(AsFd::as_fd)];
-        match self.link.wait(&others.into_iter().flatten().collect::<Vec<_>>(), timeout) {
+        let sockets = self.door.iter().flat_map(Door::sockets);
+        match self
+            .link
+            .wait(&sockets.chain([self.child_events.as_fd()]).collect::<Vec<_>>(), timeout)
+        {
             Some(Command::Start(peers)) => self.start = Some(peers),
             Some(Command::Stop(stop)) => _ = self.stop.get_or_insert(stop),
             Some(Command::Next(_)) | None => {}
@@ -72,16 +80,11 @@ impl<'a> Family<'a> {
         self.reap()
     }
 
-    /// Nothing is read from a caller before its process has become the job's.
-    fn take_tasks(&self) {
-        let Some((listener, address)) = self
-            .task_listener
-            .as_ref()
-            .and_then(|listener| Some((listener, listener.local_addr().ok()?)))
-        else {
-            return;
-        };
-        while let Ok((stream, _)) = listener.accept() {
+    /// A caller's request is read only once its process has become the job's.
+    fn take_tasks(&mut self) {
+        let Some(door) = &mut self.door else { return };
+        let address = door.address;
+        for stream in door.admit() {
             let _ = sys::fork(|| {
                 sys::close_all_but(&[stream.as_raw_fd()]);
                 sys::forget_inheritance();

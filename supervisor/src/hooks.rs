@@ -37,6 +37,7 @@ pub enum HookOwner {
 pub struct Hooks {
     pub prologues: Vec<Hook>,
     pub epilogues: Vec<Hook>,
+    /// For each script, and for the launch itself.
     pub timeout_seconds: u32,
     /// The job's id, user, group, name, request, queue and account.
     pub about: [String; 7],
@@ -190,6 +191,11 @@ impl Hook {
             _ if self.owner == HookOwner::User => (Cause::LaunchFailed, Outcome::BAD_PROLOGUE),
             _ => (Cause::NotStarted, Outcome::BAD_PROLOGUE),
         };
-        Err(Outcome { exit_status: Some(exit_status), ..Outcome::new(cause, message) })
+        let is_nodes_fault = cause == Cause::NotStarted && self.owner == HookOwner::Root;
+        Err(Outcome {
+            exit_status: Some(exit_status),
+            is_nodes_fault,
+            ..Outcome::new(cause, message)
+        })
     }
 }

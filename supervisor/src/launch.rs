@@ -20,6 +20,7 @@ use std::{
 
 use pbs_syntax::{Cause, Limits, Outcome};
 use rustix::{
+    event::{PollFd, PollFlags, Timespec},
     fs::{MemfdFlags, Mode},
     process::{self, Gid, Pid, Resource, Rlimit, Uid},
     stdio, thread,
@@ -70,6 +71,12 @@ pub(crate) struct Launched {
 }
 
 impl Launched {
+    /// Whether it has yet to reach the job's program, which closes the pipe.
+    pub fn is_stuck(&self) -> bool {
+        let mut pipe = [PollFd::new(&self.complaint, PollFlags::IN)];
+        rustix::event::poll(&mut pipe, Some(&Timespec::default())) == Ok(0)
+    }
+
     /// Why the program never ran, if it did not. Ask only once the process has ended.
     pub fn failure(&mut self) -> Option<Outcome> {
         let mut bytes = Vec::new();
@@ -88,14 +95,12 @@ pub(crate) fn launch(
 ) -> io::Result<Launched> {
     let (complaint, mut complain) = io::pipe()?;
     let pid = sys::fork(|| {
-        become_job(task, exec, cell, address, preamble, complain.as_raw_fd()).unwrap_or_else(
-            |failure| {
-                // Until the output files are open this goes nowhere.
-                let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
-                let _ = complain.write_all(&line(&failure));
-                254
-            },
-        )
+        become_job(task, exec, cell, address, preamble, &complain).unwrap_or_else(|failure| {
+            // Until the output files are open this goes nowhere.
+            let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
+            let _ = complain.write_all(&line(&failure));
+            254
+        })
     })?;
     Ok(Launched { pid, complaint })
 }
@@ -127,7 +132,7 @@ fn become_job(
     cell: &Cell,
     address: SocketAddr,
     preamble: &[Vec<u8>; 2],
-    complaint: i32,
+    mut complaint: &io::PipeWriter,
 ) -> Result<i32, Outcome> {
     let program = &task.program;
     let listen = || {
@@ -167,12 +172,21 @@ fn become_job(
 
     let start = || {
         let mut command = command_for(exec, &task.directory)?;
+        // Only a typed line comes after the profile in every shell.
+        let typed = match exec {
+            Exec::Interactive { shell, command: None, commands_dir } => {
+                format!(" {}\n", set_path(shell, commands_dir)?)
+            }
+            _ => String::new(),
+        };
         command.env_clear().envs(tasks::server::environment(program, address));
         sys::forget_inheritance();
         let result = match terminal {
             Some(listener) => {
-                sys::close_all_but(&[listener.as_raw_fd(), complaint]);
-                return terminal::hold(listener, command);
+                // The holder never closes the pipe, so it says this way that it is not stuck.
+                complaint.write_all(b"\n")?;
+                sys::close_all_but(&[listener.as_raw_fd(), complaint.as_raw_fd()]);
+                return terminal::hold(listener, command, &typed);
             }
             None => Err(command.exec()),
         };
@@ -218,6 +232,14 @@ fn login(shell: &Path) -> Command {
     command
 }
 
+/// A line for after the profile, which often sets `PATH` from nothing.
+fn set_path(shell: &Path, commands_dir: &Path) -> io::Result<String> {
+    let set =
+        if shell.to_string_lossy().ends_with("csh") { "setenv PATH " } else { "export PATH=" };
+    let commands = commands_dir.to_string_lossy();
+    Ok(format!("{set}{}:\"$PATH\"", shlex::try_quote(&commands).map_err(io::Error::other)?))
+}
+
 fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
     let mut command;
     match exec {
@@ -226,9 +248,11 @@ fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
             command = Command::new(program);
             command.args(args);
         }
-        Exec::Interactive { shell, command: line } => {
+        Exec::Interactive { shell, command: line, commands_dir } => {
             command = login(shell);
-            command.args(line.iter().flat_map(|line| ["-c", line]));
+            if let Some(line) = line {
+                command.arg("-c").arg(format!("{}; {line}", set_path(shell, commands_dir)?));
+            }
         }
         // As in Torque, a login shell reads the script's path from its input. That works for
         // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
@@ -236,17 +260,8 @@ fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
             let script = script_in(directory).display().to_string();
             let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str))
                 .map_err(io::Error::other)?;
-            // This comes after the profile, which often sets PATH from nothing.
-            let commands = shlex::try_quote(&commands_dir.to_string_lossy())
-                .map_err(io::Error::other)?
-                .into_owned();
-            let set = if shell.to_string_lossy().ends_with("csh") {
-                "setenv PATH "
-            } else {
-                "export PATH="
-            };
             let mut input = File::from(rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC)?);
-            writeln!(input, "{set}{commands}:\"$PATH\"; exec {words}")?;
+            writeln!(input, "{}; exec {words}", set_path(shell, commands_dir)?)?;
             input.rewind()?;
             command = login(shell);
             command.stdin(input);

@@ -1,4 +1,4 @@
-//! A job's files. They are at paths that the user chose, so they are touched only as that user.
+//! A job's files. They are at paths that the user chose, so they are opened only as that user.
 
 use std::{
     fs::{self, File},
@@ -65,6 +65,13 @@ impl Destination {
     pub(crate) fn open(&self, truncate: bool) -> io::Result<File> {
         open_to_append(&self.path(), truncate)
     }
+}
+
+/// A user's tree can be deep enough to overflow the stack of `remove_dir_all`, but not that of `rm`.
+pub fn remove_users_tree(top: &Path) -> io::Result<()> {
+    let mut rm = std::process::Command::new("rm");
+    rm.args(["-rf", "--one-file-system", "--"]).arg(top).env("PATH", "/usr/bin:/bin");
+    rm.output().map(drop)
 }
 
 /// Whether the file system that holds this path has no room left for a user.

@@ -60,7 +60,7 @@ fn kill_leftovers(directory: &Path, header: &Header) {
     while kill_members() {
         thread::sleep(Duration::from_millis(20));
     }
-    let _ = (cell.remove(), fs::remove_dir_all(&header.scratch));
+    let _ = (cell.remove(), crate::remove_users_tree(&header.scratch));
 }
 
 /// Ends all the runs recorded below `runs`, for taking a node apart. No agent may be running.

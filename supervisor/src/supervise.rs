@@ -3,18 +3,24 @@
 use std::{
     fs::{self, Permissions},
     io::{self, Write},
-    net::TcpListener,
     os::unix::{fs::PermissionsExt, net::UnixStream, process::ExitStatusExt},
     process::ExitStatus,
     time::{Duration, Instant, SystemTime},
 };
 
 use pbs_syntax::{Cause, Outcome, RunState, Size, Stop, Usage};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
-    Command, Exec, Task, at, family::Family, hooks::Printed, isolation::Cell, launch, line,
-    link::Link, output, record::Record, tasks::PEERS_FILE,
+    Command, Exec, Task, at,
+    family::Family,
+    hooks::Printed,
+    isolation::Cell,
+    launch, line,
+    link::Link,
+    output,
+    record::Record,
+    tasks::{PEERS_FILE, SECRET_VARIABLE, door::Door},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -27,6 +33,7 @@ const OTHER_NODES_GRACE: Duration = Duration::from_secs(30);
 /// a disk flush each.
 const SYNC_AFTER: Duration = Duration::from_millis(500);
 const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(10);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(600);
 /// The exit code with which the fork that writes the last word says that a disk is full.
 const DISK_FULL: i32 = 28;
 
@@ -56,7 +63,13 @@ fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
     let is_known = supervisor.family.link.publish(RunState::Preparing);
     let outcome = is_known
         .then(|| supervisor.run_between_hooks().unwrap_or_else(|error| not_started(&error)));
-    let _ = (cell.remove(), fs::remove_dir_all(&task.header.scratch));
+    let _ = cell.remove();
+    let scratch = &task.header.scratch;
+    if fs::remove_dir(scratch).is_err() {
+        supervisor.family.run_aside(REMOVAL_TIMEOUT, false, || {
+            i32::from(crate::remove_users_tree(scratch).is_err())
+        });
+    }
     match outcome {
         Some(outcome) => supervisor.hand_over(outcome),
         None => fs::remove_dir_all(&task.directory).map(|()| None),
@@ -95,7 +108,7 @@ impl<'a> Supervisor<'a> {
         let (task, cell) = (self.task, self.cell);
         let (hooks, timeout) =
             (&task.hooks, Duration::from_secs(task.hooks.timeout_seconds.into()));
-        let mut preamble = <[Vec<u8>; 2]>::default();
+        let (mut preamble, mut refusal) = (<[Vec<u8>; 2]>::default(), None);
         if !hooks.prologues.is_empty() {
             let (printed, args) = (Printed::new()?, hooks.prologue_args(task));
             let verdict = hooks.prologues.iter().try_for_each(|hook| {
@@ -116,12 +129,14 @@ impl<'a> Supervisor<'a> {
                         .next_back()
                         .map(|last| format!(": {}", pbs_syntax::abridged(last))),
                 );
-                return Ok(failure);
+                refusal = Some(failure);
             }
             (self.family.reaped_cpu_time, self.family.largest_process) = (Duration::ZERO, 0);
         }
 
-        let mut outcome = self.run(&preamble).unwrap_or_else(|error| not_started(&error));
+        // The epilogues run either way, since an earlier prologue may have left something to undo.
+        let mut outcome = refusal
+            .unwrap_or_else(|| self.run(&preamble).unwrap_or_else(|error| not_started(&error)));
         let mut last_words = <[Vec<u8>; 2]>::default();
         if let Some(Ok(printed)) = (!hooks.epilogues.is_empty()).then(Printed::new) {
             let args = hooks.epilogue_args(task, self.session.map_or(0, Pid::as_raw_pid), &outcome);
@@ -141,9 +156,8 @@ impl<'a> Supervisor<'a> {
 
     fn run(&mut self, preamble: &[Vec<u8>; 2]) -> io::Result<Outcome> {
         let program = &self.task.program;
-        let listener = TcpListener::bind((self.task.address, 0))?;
-        listener.set_nonblocking(true)?;
-        let address = listener.local_addr()?;
+        let door = Door::open(self.task.address, &program.env[SECRET_VARIABLE])?;
+        let address = door.address;
         self.family.link.publish(RunState::Prepared { address });
         let peers = loop {
             match (&self.family.stop, self.family.start.take()) {
@@ -171,9 +185,9 @@ impl<'a> Supervisor<'a> {
         self.session = top.as_ref().map(|top| top.pid);
         self.session.into_iter().for_each(|top| self.family.follow(top));
 
-        self.family.task_listener = Some(listener);
-        let stop = self.watch(address, started);
-        self.family.task_listener = None;
+        self.family.door = Some(door);
+        let stop = self.watch(address, started, top.as_ref());
+        self.family.door = None;
         if stop.is_some() || !self.family.wait_until_empty(STRAGGLERS) {
             self.family.terminate(Duration::from_secs(program.kill_delay.into()));
         }
@@ -197,7 +211,12 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Returns when the top process ends, or with the reason to end the job before that.
-    fn watch(&mut self, address: std::net::SocketAddr, started: Instant) -> Option<Stop> {
+    fn watch(
+        &mut self,
+        address: std::net::SocketAddr,
+        started: Instant,
+        top: Option<&launch::Launched>,
+    ) -> Option<Stop> {
         let (limits, session) =
             (&self.task.program.limits, self.session.map_or(0, Pid::as_raw_pid));
         self.family.link.publish(RunState::Running { address, session, usage: Usage::default() });
@@ -225,8 +244,16 @@ impl<'a> Supervisor<'a> {
                 continue;
             }
             next_poll = elapsed + POLL_INTERVAL;
+            let patience = self.task.hooks.timeout_seconds;
+            if elapsed.as_secs() >= patience.into() && top.is_some_and(launch::Launched::is_stuck) {
+                let node = &self.task.header.slice.node;
+                let message = format!(
+                    "its output files or starting directory did not open on {node} within {patience} seconds"
+                );
+                return Some(Stop { cause: Cause::LaunchFailed, message });
+            }
             if let Some((signal, top, _)) = warning.take_if(|(.., at)| elapsed >= *at) {
-                Signal::from_named_raw(signal).map(|signal| kill_process_group(top, signal));
+                Signal::from_named_raw(signal).map(|signal| kill_process(top, signal));
             }
             let (cpu_time, memory) = self.cell.measure(self.family.reaped_cpu_time);
             self.peak_memory = self.peak_memory.max(memory);

@@ -127,5 +127,6 @@ pub enum Exec {
     Interactive {
         shell: PathBuf,
         command: Option<String>,
+        commands_dir: PathBuf,
     },
 }

@@ -47,8 +47,8 @@ struct Terminal {
     changed: Condvar,
 }
 
-/// Runs `shell` on a new terminal, and returns its exit code.
-pub(crate) fn hold(listener: UnixListener, mut shell: Command) -> io::Result<i32> {
+/// Runs `shell` on a new terminal on which `typed` comes first, and returns its exit code.
+pub(crate) fn hold(listener: UnixListener, mut shell: Command, typed: &str) -> io::Result<i32> {
     let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     pty::unlockpt(&master)?;
     let slave = rustix::fs::open(
@@ -56,6 +56,7 @@ pub(crate) fn hold(listener: UnixListener, mut shell: Command) -> io::Result<i32
         OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
         Mode::empty(),
     )?;
+    rustix::io::write(&master, typed.as_bytes())?;
     let session = Mutex::new(Session {
         output: Vec::new(),
         confirmed: 0,

@@ -102,6 +102,9 @@ pub struct Outcome {
     pub usage: Usage,
     /// Seconds since the epoch; the report may arrive much later.
     pub ended_at: Option<i64>,
+    /// Set for a failure that the job's user cannot have brought about.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_nodes_fault: bool,
 }
 
 impl Outcome {
@@ -133,6 +136,7 @@ impl Outcome {
             message: crate::abridged(&message.into()),
             usage: Usage::default(),
             ended_at: None,
+            is_nodes_fault: false,
         }
     }
 }

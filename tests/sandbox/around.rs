@@ -28,13 +28,16 @@ fn prologues_and_epilogues_follow_torques_rules() {
     let pbs = Sandbox::start();
     set_template(&pbs, json!({"scriptDir": pbs.directory.path(), "scriptTimeout": 2}));
     write_program(&pbs, "prologue", "echo before $1 $4 $6; test $4 != doomed");
-    write_program(&pbs, "epilogue", "echo after $8 ${10}");
+    write_program(&pbs, "epilogue", "echo after $8 ${10}; touch undone-$4");
     let job = pbs.qsub("-N calc", "echo during; exit 4");
     pbs.await_state(&job, 'C');
     assert_eq!(pbs.read("calc.o1"), "before 1.pbs calc batch\nduring\nafter batch 4");
 
     let job = pbs.qsub("-N doomed", "touch ran");
     assert_has(&pbs.await_state(&job, 'C'), "prologue");
+    pbs.sh("test -e undone-doomed; mkfifo hung");
+    let job = pbs.qsub("-o hung", "touch ran");
+    assert_has(&pbs.await_state(&job, 'C'), "did not open on");
 
     // A failure on the second node starts nothing on the first, and the job is tried again.
     write_program(
@@ -57,7 +60,7 @@ fn a_job_is_warned_before_its_walltime() {
     let pbs = Sandbox::start();
     let job = pbs.qsub(
         "-l walltime=600,signal=USR1@598",
-        &format!("trap 'echo saved; exit 0' USR1; {UNTIL_GATE}"),
+        &format!("trap 'ps -o stat= -p $! | grep -q S && echo saved; exit 0' USR1; sleep 600 & {UNTIL_GATE}"),
     );
     assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
     assert_eq!(pbs.read("job.o1"), "saved");
@@ -139,7 +142,7 @@ fn mail_goes_out_for_the_events_asked_for() {
 }
 
 #[test]
-fn jobs_get_gpus_of_their_own_and_cores_on_each_node() {
+fn jobs_get_gpus_of_their_own() {
     let pbs = Sandbox::start();
     set_template(&pbs, json!({"gpus": [{"device": "/dev/full"}, {"device": "/dev/random"}]}));
     let first = pbs.qsub("-l nodes=n2:gpus=1", UNTIL_GATE);

@@ -246,4 +246,7 @@ fn files_travel_between_nodes_that_share_no_directory() {
     );
     assert_has(&printed, "\nprecious\n");
     assert_has(&printed, "Permission denied");
+    pbs.until("kubectl get events -A", "CopyFailed");
+    pbs.sh("kubectl delete pbsjobs --all -A");
+    pbs.until("on-node n2 'cat /var/lib/kube-pbs/undelivered/*/*'", "precious");
 }

@@ -1,6 +1,11 @@
 //! What a job starts on its other nodes, and on a terminal.
 
-use std::{fs::File, io::Write, process::Stdio};
+use std::{
+    fs::File,
+    io::{Read, Write},
+    net::TcpStream,
+    process::Stdio,
+};
 
 use crate::harness::{Sandbox, UNTIL_GATE, assert_has, await_gone};
 
@@ -33,7 +38,7 @@ fn tasks_run_on_the_jobs_slots_with_their_stdio_and_status() {
 fn a_remote_task_outlives_its_agent_and_ends_with_its_job() {
     let pbs = Sandbox::start();
     let task = format!(
-        "trap \"\" TERM; echo $TMPDIR > scratch; echo $$ > pid; {UNTIL_GATE}; echo late > late; sleep 600"
+        "trap \"\" TERM; echo $TMPDIR > scratch; mkdir -p $TMPDIR/a/b; echo $$ > pid; {UNTIL_GATE}; echo late > late; sleep 600"
     );
     let job = pbs.qsub("-l nodes=n1+n2", &format!("pbs_tmrsh n2 '{task}'"));
     let pid = pbs.await_file("pid");
@@ -47,6 +52,26 @@ fn a_remote_task_outlives_its_agent_and_ends_with_its_job() {
 }
 
 #[test]
+fn strangers_at_the_task_port_cost_a_job_nothing() {
+    let pbs = Sandbox::start();
+    let job = pbs.qsub(
+        "-l mem=50mb",
+        &format!("echo $PBS_TASK_ADDRESS > address; {UNTIL_GATE}; pbsdsh echo served"),
+    );
+    let address = pbs.await_file("address");
+    let call = |_| {
+        let mut stream = TcpStream::connect(&address).unwrap();
+        stream.read_exact(&mut [0; 21]).unwrap();
+        // The head of a proof of 4 MiB.
+        stream.write_all(&[1, 0, 64, 0, 0]).map(|()| stream).unwrap()
+    };
+    let _strangers: Vec<_> = (0..600).map(call).collect();
+    pbs.open_gate();
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+    assert_eq!(pbs.read("job.o1"), "served");
+}
+
+#[test]
 fn an_interactive_job_has_a_real_terminal() {
     let pbs = Sandbox::start();
     let session = "tty > tty; stty rows 30 cols 100; qsub -I -d $PWD -S /bin/bash";
@@ -57,8 +82,8 @@ fn an_interactive_job_has_a_real_terminal() {
     let mut press = |text: &str| keys.write_all(text.as_bytes()).unwrap();
 
     pbs.until("cat screen", "ready");
-    press("echo $PBS_ENVIRONMENT $(stty size)\n");
-    pbs.until("cat screen", "PBS_INTERACTIVE 30 100");
+    press("echo $PBS_ENVIRONMENT $(stty size) $(ssh -n $(cat $PBS_NODEFILE) echo inside)\n");
+    pbs.until("cat screen", "PBS_INTERACTIVE 30 100 inside");
     press("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.1; done; echo > size\n");
     pbs.sh("stty -F $(cat tty) rows 40 cols 120");
     pbs.await_file("size");

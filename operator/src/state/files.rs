@@ -84,6 +84,13 @@ impl State {
         found.ok_or_else(|| ErrorCode::BadState.because("the job has no terminal"))
     }
 
+    /// An Event, since an array's status has no place for a note on an element that succeeded.
+    pub fn warn_about_files(&mut self, run: RunId, note: &str) {
+        if let Some(job) = self.jobs.get(&run.job) {
+            self.warn(job.key.reference(), "CopyFailed", note);
+        }
+    }
+
     /// What to copy, from where to where, before or after a run whose script is on `node`.
     pub fn copies_for(
         &self,

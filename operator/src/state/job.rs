@@ -93,7 +93,7 @@ pub struct Job {
     pub preemptions: u32,
     /// Why a node last turned the job down, and how many prologues in a row have.
     pub setback: Option<String>,
-    pub failed_prologues: u32,
+    pub failed_prologues: BTreeMap<Option<u32>, u32>,
     /// Whether a script of the job is known to have started.
     pub has_begun: bool,
     pub started_at: Option<Timestamp>,
@@ -144,7 +144,7 @@ impl Job {
             attempts: status.attempts,
             preemptions: status.preemptions,
             setback: None,
-            failed_prologues: 0,
+            failed_prologues: BTreeMap::new(),
             has_begun: status.usage.is_some(),
             started_at: status.started_at,
             exec_host: status.exec_host,

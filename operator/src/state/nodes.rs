@@ -364,11 +364,11 @@ impl State {
     pub(super) fn judge_node(&mut self, name: &NodeName, run: RunId, outcome: &Outcome) {
         let owner = self.jobs.get(&run.job).map(|job| job.owner().to_owned()).unwrap_or_default();
         let node = self.nodes.entry(name.clone()).or_default();
-        // One job, or one user's bad jobs, must not be able to take a node out.
+        // One user's bad jobs must not be able to take a node out.
         let is_new_evidence = match outcome.cause {
             Cause::NotStarted if outcome.message.is_empty() => return,
-            Cause::NotStarted => node.failures.insert(run.job.to_string()),
-            Cause::LaunchFailed => node.failures.insert(owner),
+            _ if outcome.is_nodes_fault => node.failures.insert(run.to_string()),
+            Cause::NotStarted | Cause::LaunchFailed => node.failures.insert(owner),
             _ => return node.failures.clear(),
         };
         if is_new_evidence && node.failures.len() >= FAILURES_IN_A_ROW {

@@ -379,16 +379,17 @@ impl State {
             .find(|outcome| outcome.cause == Cause::NotStarted && !outcome.message.is_empty());
         job.setback = setback.map(|outcome| outcome.message.clone());
         let prologue = setback.filter(|outcome| outcome.exit_status == Some(Outcome::BAD_PROLOGUE));
-        job.failed_prologues = if prologue.is_some() { job.failed_prologues + 1 } else { 0 };
-        let given_up =
-            prologue.filter(|_| job.failed_prologues >= PROLOGUE_TRIES).map(|outcome| Ending {
-                remark: Remark::new(
-                    Reason::LaunchFailed,
-                    format!("{}; tried {PROLOGUE_TRIES} times", outcome.message),
-                ),
-                exit_status: outcome.exit_status,
-                at: self.now,
-            });
+        let tries = job.failed_prologues.remove(&run.status.index).unwrap_or(0) + 1;
+        job.failed_prologues
+            .extend(prologue.filter(|_| tries < PROLOGUE_TRIES).map(|_| (run.status.index, tries)));
+        let given_up = prologue.filter(|_| tries >= PROLOGUE_TRIES).map(|outcome| Ending {
+            remark: Remark::new(
+                Reason::LaunchFailed,
+                format!("{}; tried {PROLOGUE_TRIES} times", outcome.message),
+            ),
+            exit_status: outcome.exit_status,
+            at: self.now,
+        });
         let is_rerunnable = job.options.rerunnable != Some(false) && !job.options.interactive;
         match run.verdict(is_rerunnable, self.now).or(given_up) {
             None => job.requeue(&run),

@@ -59,7 +59,7 @@ impl Allocation {
         let mut stream = TcpStream::connect(address)?;
         stream.set_nodelay(true)?;
         let challenge = Frame::Challenge.expect(&mut stream)?;
-        Frame::Proof.send(&mut stream, &proof(&self.secret, &challenge))?;
+        Frame::Proof.send(&mut stream, &proof(&self.secret, *address, &challenge))?;
         Frame::Spawn.send(&mut stream, &serde_json::to_vec(task)?)?;
         if with_input {
             let mut stream = stream.try_clone()?;

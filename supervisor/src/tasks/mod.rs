@@ -4,6 +4,7 @@
 //! way. The caller proves that it knows the job's secret, which only the job's user can read.
 
 pub mod client;
+pub(crate) mod door;
 pub(crate) mod server;
 
 use std::{
@@ -99,7 +100,12 @@ fn pump(mut source: impl Read, mut send: impl FnMut(&[u8]) -> io::Result<()>) ->
     }
 }
 
-/// The secret itself never crosses the network.
-fn proof(secret: &str, challenge: &[u8]) -> Vec<u8> {
-    Sha256::new().chain_update(challenge).chain_update(secret).finalize().to_vec()
+/// Good only at the address that was dialled, so whoever takes over a port cannot pass it on.
+fn proof(secret: &str, address: SocketAddr, challenge: &[u8]) -> Vec<u8> {
+    Sha256::new()
+        .chain_update(format!("{address}\n"))
+        .chain_update(challenge)
+        .chain_update(secret)
+        .finalize()
+        .to_vec()
 }

@@ -13,7 +13,7 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::{ADDRESS_VARIABLE, Frame, SECRET_VARIABLE, Spawn, proof, pump};
+use super::{ADDRESS_VARIABLE, Frame, Spawn, pump};
 use crate::Program;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,14 +41,9 @@ pub fn environment(program: &Program, address: SocketAddr) -> BTreeMap<String, S
 }
 
 pub fn serve(mut stream: TcpStream, program: &Program, address: SocketAddr) -> io::Result<()> {
+    stream.set_nonblocking(false)?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
-    let mut challenge = [0; 16];
-    rustix::rand::getrandom(&mut challenge, rustix::rand::GetRandomFlags::empty())?;
-    Frame::Challenge.send(&mut stream, &challenge)?;
-    if Frame::Proof.expect(&mut stream)? != proof(&program.env[SECRET_VARIABLE], &challenge) {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
     let task: Spawn = serde_json::from_slice(&Frame::Spawn.expect(&mut stream)?)?;
     stream.set_read_timeout(None)?;
 
