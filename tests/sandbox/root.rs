@@ -118,7 +118,7 @@ pub fn other_gpus_are_denied_on(pbs: &Sandbox, node: &str) {
     for (gpus, open) in [(2, "full random zero"), (1, "full zero"), (0, "zero")] {
         let name = format!("gpus-{gpus}");
         let nodes = if gpus == 0 { node.to_owned() } else { format!("{node}:gpus={gpus}") };
-        pbs.apply(&name, json!({"resources": {"nodes": nodes}, "workDir": "/", "script": script}));
+        pbs.apply(&name, json!({"resources": {"nodes": nodes}, "workDir": null, "script": script}));
         pbs.await_phase(&name, "Succeeded");
         assert_eq!(pbs.sh(&format!("kube-pbs logs {name}")), open);
     }

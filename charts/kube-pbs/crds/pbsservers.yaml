@@ -215,7 +215,9 @@ spec:
                       pattern: ^/
                       type: string
                     scriptTimeout:
-                      description: Seconds that each of those may take (`$prologalarm`). Defaults to 300.
+                      description: >-
+                        Seconds that each of those may take (`$prologalarm`), as may opening a job's
+                        files. Defaults to 300.
                       format: int64
                       maximum: 86400.0
                       minimum: 1.0
