@@ -50,15 +50,12 @@ fn start_noisy_pods() -> Result<()> {
 }
 
 /// Seconds that a job on one core takes for a fixed amount of work, by its own clock.
-fn crunch(system: &System, rounds: usize) -> Result<f64> {
+fn crunch(system: &System) -> Result<f64> {
     let work = "start=$(date +%s%N); head -c 1500000000 /dev/zero | md5sum; echo $(($(date +%s%N) - start))";
-    let once = |_| {
-        let directory =
-            system.workplace(|directory| format!("{work} > {}/took", directory.display()))?;
-        system.submit(&directory, &["-W", "block=true"])?;
-        Ok(fs::read_to_string(directory.path().join("took"))?.trim().parse::<f64>()? / 1e9)
-    };
-    (0..rounds + 2).map(once).collect::<Result<_>>().map(median)
+    let directory =
+        system.workplace(|directory| format!("{work} > {}/took", directory.display()))?;
+    system.submit(&directory, &["-W", "block=true"])?;
+    Ok(fs::read_to_string(directory.path().join("took"))?.trim().parse::<f64>()? / 1e9)
 }
 
 pub fn compare(rounds: usize, system: &System) -> Result<()> {
@@ -72,15 +69,26 @@ pub fn compare(rounds: usize, system: &System) -> Result<()> {
     let cold_start = |_| until(BALLAST, str::is_empty).and_then(|()| start_delay(system));
 
     let cold = (0..COLD_STARTS).map(cold_start).collect::<Result<_>>().map(median)?;
-    let (warm, alone) = (warm_start()?, crunch(system, rounds)?);
+    let warm = warm_start()?;
     set_mode("dedicated")?;
     let dedicated = warm_start()?;
     set_mode("shared")?;
-    start_noisy_pods()?;
-    let fenced = crunch(system, rounds)?;
+    // A real cluster has its control plane on other machines, so it is kept off the job's core.
+    sh(
+        "cd $KUBE_PBS_SANDBOX/private; for pid in etcd kube-apiserver kube-scheduler kube-controller-manager; do taskset -apc 0 $(cat $pid.pid); done",
+    )?;
+    // By turns, since the machine's own speed drifts by as much as the difference.
+    let (mut alone, mut fenced) = (Vec::new(), Vec::new());
+    for _ in 0..3 * rounds {
+        sh("kubectl delete pods --all --grace-period=1")?;
+        alone.push(crunch(system)?);
+        start_noisy_pods()?;
+        fenced.push(crunch(system)?);
+    }
+    let (alone, fenced) = (median(alone), median(fenced));
     // A dedicated node has no fence, and its taint leaves the pods that are there.
     set_mode("dedicated")?;
-    let unfenced = crunch(system, rounds)?;
+    let unfenced = (0..rounds).map(|_| crunch(system)).collect::<Result<_>>().map(median)?;
 
     let slowdown =
         |seconds: f64| format!("{seconds:.2} s, {:+.1}%", 100.0 * (seconds / alone - 1.0));
