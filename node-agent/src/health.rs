@@ -89,7 +89,7 @@ async fn run_script(script: &str) -> Option<String> {
     let mut command = Command::new(script);
     command
         .env_clear()
-        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+        .env("PATH", pbs_supervisor::ROOT_PATH)
         .stdin(Stdio::null())
         .kill_on_drop(true);
     match timeout(TIMEOUT, command.output()).await {

@@ -170,7 +170,7 @@ impl Hook {
         match self.owner {
             HookOwner::Root => all
                 .filter(|(name, _)| safe.contains(name))
-                .chain([("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")])
+                .chain([("PATH", crate::ROOT_PATH)])
                 .collect(),
             HookOwner::RootForUser | HookOwner::User => all.collect(),
         }

@@ -43,3 +43,12 @@ pub fn at<T, E: Into<io::Error>>(path: &Path, result: Result<T, E>) -> io::Resul
         io::Error::new(error.kind(), format!("{}: {error}", path.display()))
     })
 }
+
+/// The `PATH` of an administrator's scripts.
+pub const ROOT_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// How a shell would report a process that has ended.
+fn shell_code(status: std::process::ExitStatus) -> u8 {
+    use std::os::unix::process::ExitStatusExt;
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255) as u8
+}

@@ -6,10 +6,7 @@
 use std::{
     fs::File,
     io::{self, BufRead, BufReader, Read, Write},
-    os::unix::{
-        net::{UnixListener, UnixStream},
-        process::ExitStatusExt,
-    },
+    os::unix::net::{UnixListener, UnixStream},
     process::{Child, Command},
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     thread,
@@ -23,7 +20,7 @@ use rustix::{
     termios::{Winsize, tcsetwinsize},
 };
 
-use crate::{FileReply, line, sys};
+use crate::{FileReply, line, shell_code, sys};
 
 pub const SOCKET: &str = "terminal";
 /// A job whose `qsub` has been silent for this long is ended.
@@ -101,7 +98,7 @@ pub(crate) fn hold(listener: UnixListener, mut shell: Command, typed: &str) -> i
     {
         thread::sleep(TICK);
     }
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1))
+    Ok(shell_code(status).into())
 }
 
 /// As if the shell had died of SIGHUP.

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     io::{self, BufReader, Write},
     net::{SocketAddr, TcpStream},
-    os::unix::process::{CommandExt, ExitStatusExt},
+    os::unix::process::CommandExt,
     process::{ChildStdin, Command, Stdio},
     sync::Mutex,
     thread,
@@ -88,10 +88,7 @@ pub fn serve(mut stream: TcpStream, program: &Program, address: SocketAddr) -> i
         child.stdout.take().map(|stdout| pump(stdout, |bytes| send(Frame::Output, bytes)));
     });
     let status = child.wait()?;
-    send(
-        Frame::Exit,
-        &[status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255) as u8],
-    )?;
+    send(Frame::Exit, &[crate::shell_code(status)])?;
     // Closing with input unread would reset the connection, and could lose what was just sent.
     feeder.join().map_err(|_| io::ErrorKind::Other.into())
 }
