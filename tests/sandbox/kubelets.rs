@@ -249,4 +249,25 @@ fn files_travel_between_nodes_that_share_no_directory() {
     pbs.until("kubectl get events -A", "CopyFailed");
     pbs.sh("kubectl delete pbsjobs --all -A");
     pbs.until("on-node n2 'cat /var/lib/kube-pbs/undelivered/*/*'", "precious");
+
+    // Kept output stays in the home on its node, with the job's umask.
+    as_ann("echo 'echo kept' | qsub -N kept -l nodes=n2 -k o -W block=true -W umask=027");
+    assert_eq!(
+        pbs.on_node("n2", &format!("cd {home}; cat kept.o*; stat -c %a kept.o*")),
+        "kept\n640"
+    );
+
+    // A full disk is reported on a job, and as scratch it takes its node out until there is room.
+    pbs.on_node("n1", "mkdir /var/lib/small; mount -t tmpfs -o size=20m small /var/lib/small");
+    let printed = as_ann(
+        "job=$(echo 'cat /dev/zero' | qsub -l nodes=n1 -o /var/lib/small/out -W block=true) || true
+         qstat -f $job | tr -d '\\n\\t'",
+    );
+    assert_has(&printed, "on n1 is full");
+    let template =
+        json!({"name": "all", "scratchDir": "/var/lib/small", "health": {"intervalSeconds": 1}});
+    pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [template]}));
+    pbs.until("pbsnodes n1", "the scratch disk /var/lib/small is full");
+    pbs.on_node("n1", "rm /var/lib/small/out");
+    pbs.await_status("pbsnode/n1", "state", "free");
 }
