@@ -59,6 +59,10 @@ impl State {
                 blocks.insert(name.to_owned(), block);
             }
         }
+        if self.nodes.get(node).is_some_and(|entry| !entry.is_shared) {
+            self.update_node(node);
+            self.should_schedule = true;
+        }
     }
 
     /// Kubernetes has not taken this block, so another is not tried at once.
