@@ -16,6 +16,11 @@ fn main() {
     let commands = service("Commands")
         .method(call("Submit", "Submit", "Answer<pbs_syntax::JobId>").build())
         .method(call("Cancel", "Cancel", "Refusals").build())
+        .method(call("Control", "Control", "Refusals").build())
+        .method(call("Configure", "Configure", "Answer<crate::Configured>").build())
+        .method(call("Server", "Everything", "Answer<crate::ServerView>").build())
+        .method(call("Page", "PageRequest", "Answer<crate::Page>").build())
+        .method(call("Records", "RecordQuery", "Answer<crate::Record>").server_streaming().build())
         .method(call("Jobs", "JobQuery", "Answer<crate::JobView>").server_streaming().build())
         .method(call("Queues", "Everything", "Answer<crate::QueueView>").server_streaming().build())
         .method(call("Nodes", "Everything", "Answer<crate::NodeView>").server_streaming().build())
@@ -23,6 +28,7 @@ fn main() {
         .method(call("Output", "OutputQuery", "Answer<crate::OutputChunk>").build());
     let agents = service("Agents")
         .method(call("Transfer", "Transfer", "Refusals").build())
+        .method(call("Account", "RecordBatch", "Refusals").build())
         .method(call("Attach", "Report", "Order").client_streaming().server_streaming().build());
     Builder::new().compile(&[commands.build(), agents.build()]);
 }

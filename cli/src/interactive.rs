@@ -49,7 +49,7 @@ pub async fn attach(server: &Server, id: JobId) -> Result<u8, Failure> {
     tokio::select! {
         result = session(server, id) => result,
         _ = is_left => {
-            let cancel = Cancel { jobs: Some(vec![id]), indices: None };
+            let cancel = Cancel { jobs: Some(vec![id]), ..Cancel::default() };
             server.call(async |server| server.cancel(cancel.clone()).await).await?;
             Err(ErrorCode::BadInput.because(format!("Job {id} is being deleted")).into())
         }

@@ -1,14 +1,23 @@
 //! `qsub` and the other commands. Each is the `kube-pbs` binary under another name, or a subcommand of it.
 
+mod dashboard;
+mod doctor;
+mod import;
 mod interactive;
 mod kubeconfig;
 mod logs;
 mod pbsnodes;
 mod qdel;
+mod qmgr;
 mod qstat;
 mod qsub;
+mod report;
 mod server;
+mod simulate;
+mod submit_host;
+mod switches;
 mod tasks;
+mod tracejob;
 
 use std::{
     ffi::OsString,
@@ -22,7 +31,20 @@ pub use server::Route;
 pub fn is_command(name: &str) -> bool {
     matches!(
         name,
-        "qsub"
+        "qmgr"
+            | "import"
+            | "simulate"
+            | "dashboard"
+            | "report"
+            | "doctor"
+            | "tracejob"
+            | "submit-host"
+            | "qstart"
+            | "qstop"
+            | "qenable"
+            | "qdisable"
+            | "qterm"
+            | "qsub"
             | "qstat"
             | "qdel"
             | "pbsnodes"
@@ -53,6 +75,17 @@ pub fn run(name: &str, args: Vec<OsString>, route: Route) -> ExitCode {
     let command = async {
         match name {
             "qsub" => return qsub::run(args, route).await,
+            "qmgr" => return qmgr::run(name, parse(name, args), route).await,
+            "import" => return import::run(name, parse(name, args), route).await,
+            "simulate" => return simulate::run(name, parse(name, args), route).await,
+            "dashboard" => return dashboard::run(name, parse(name, args), route).await,
+            "report" => return report::run(name, parse(name, args), route).await,
+            "doctor" => return doctor::run(name, parse(name, args), route).await,
+            "tracejob" => return tracejob::run(name, parse(name, args), route).await,
+            "submit-host" => return submit_host::run(name, parse(name, args), route).await,
+            "qstart" | "qstop" | "qenable" | "qdisable" | "qterm" => {
+                return switches::run(name, parse(name, args), route).await;
+            }
             "qstat" => qstat::run(parse(name, args), route).await,
             "qdel" => qdel::run(parse(name, args), route).await,
             "logs" => logs::run(parse("kube-pbs logs", args), route).await,

@@ -30,7 +30,8 @@ pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
         }
     }
     if is_all || !ids.is_empty() {
-        let cancel = Cancel { jobs: (!is_all).then_some(ids), indices: args.indices };
+        let cancel =
+            Cancel { jobs: (!is_all).then_some(ids), indices: args.indices, ..Cancel::default() };
         refusals.extend(
             route.server().await?.call(async |server| server.cancel(cancel.clone()).await).await?,
         );

@@ -12,7 +12,7 @@ use pbs_protocol::{
     Answer, DEFAULT_SOCKET, JobQuery, JobView, SESSION_HEADER, SOCKET_VARIABLE, Selector,
     commands_client::CommandsClient,
 };
-use pbs_syntax::{ErrorCode, JobId, Refusal};
+use pbs_syntax::{ErrorCode, Refusal};
 use tokio::net::UnixStream;
 use tonic::{
     Code, Request, Response, Status, Streaming,
@@ -63,8 +63,10 @@ pub struct Server {
 
 fn unreachable(cause: impl std::fmt::Display) -> Refusal {
     // Workflow tools look for these first words to tell an outage from a job that is gone.
-    ErrorCode::Unreachable
-        .because(format!("cannot connect to server {} (errno=111) {cause}", JobId::SERVER))
+    ErrorCode::Unreachable.because(format!(
+        "cannot connect to server {} (errno=111) {cause}",
+        pbs_syntax::ServerName::DEFAULT
+    ))
 }
 
 impl Route {

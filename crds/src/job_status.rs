@@ -11,7 +11,9 @@ use crate::Condition;
 pub enum Phase {
     Queued,
     Held,
+    Waiting,
     Running,
+    Suspended,
     Exiting,
     Succeeded,
     Failed,
@@ -69,7 +71,8 @@ pub struct PbsJobStatus {
     pub observed_generation: i64,
     /// The id that `qstat` and `qdel` know, such as `42.pbs` or, for an array, `42[].pbs`.
     pub id: Option<JobId>,
-    /// `Queued`, `Held`, `Running` or `Exiting`; then for good `Succeeded`, `Failed` or `Cancelled`.
+    /// `Queued`, `Held`, `Waiting`, `Running`, `Suspended` or `Exiting`; then for good
+    /// `Succeeded`, `Failed` or `Cancelled`.
     pub phase: Option<Phase>,
     /// Why the job waits or why it ended, in one word.
     pub reason: Option<Reason>,

@@ -5,12 +5,14 @@
 // Clippy takes the arguments of two `printcolumn`s for one attribute written twice.
 #![allow(clippy::duplicated_attributes)]
 
+pub mod attributes;
 mod condition;
 mod definitions;
 mod job;
 mod job_status;
 mod node;
 mod queue;
+mod reservation;
 mod server;
 mod session;
 mod template;
@@ -22,8 +24,9 @@ pub use job_status::{
     ArrayStatus, ElementFailure, PbsJobStatus, Phase, Placement, Reason, RunStatus,
 };
 pub use node::{IsolationKind, NodeFacts, PbsNode, PbsNodeSpec, PbsNodeStatus};
-pub use queue::{JobCounts, PbsQueue, PbsQueueSpec, PbsQueueStatus};
-pub use server::{MailSettings, PbsServer, PbsServerSpec, PbsServerStatus};
+pub use queue::{JobCounts, JobType, PbsQueue, PbsQueueSpec, PbsQueueStatus, QueueType};
+pub use reservation::{PbsReservation, PbsReservationSpec, PbsReservationStatus, Recurrence};
+pub use server::{Dialect, MailSettings, PbsServer, PbsServerSpec, PbsServerStatus};
 pub use session::{PbsSession, PbsSessionSpec, Role};
 pub use template::{Gpu, HealthChecks, Mode, NodeTemplate, SlotKind};
 

@@ -1,7 +1,7 @@
 //! `PbsQueue`: defaults, limits and switches for a class of jobs.
 
 use kube::CustomResource;
-use pbs_syntax::ResourceList;
+use pbs_syntax::{Caps, Preemption, ResourceList};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -50,12 +50,27 @@ pub struct PbsQueueSpec {
     /// The most that a job may ask for: `walltime`, `cput`, `mem`, `nodect` (nodes), `procct`
     /// (cores) and so on. A job that names no walltime gets the maximum.
     pub resources_max: ResourceList,
-    /// How many jobs may run at once. Each array element counts.
+    #[serde(flatten)]
+    pub caps: Caps,
+    /// `execution`, the default, or `route` for a queue that only passes jobs on.
+    pub queue_type: Option<QueueType>,
+    /// For a route queue, the queues to try in order. The first that admits a job gets it.
+    pub route_destinations: Vec<String>,
+    /// Whether jobs may enter only through a route queue.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub from_route_only: bool,
+    /// Kinds of job that the queue refuses: `interactive`, `batch`, `rerunable`, `nonrerunable`
+    /// and `job_array`.
+    pub disallowed_types: Vec<JobType>,
+    /// Properties or a name that every node of the queue's jobs must have (`resources_default.neednodes`).
+    #[schemars(length(max = 16), inner(regex(pattern = crate::node::PROPERTY)))]
+    pub need_nodes: Vec<String>,
+    /// Set to `requeue` or `suspend` to have the queue's running jobs give way to jobs of queues
+    /// with a higher priority. By default they never do.
+    pub preemptible: Option<Preemption>,
+    /// Seconds that a finished job stays in the plain `qstat` table. Defaults to the server's value.
     #[schemars(range(max = 1_000_000_000))]
-    pub max_running: Option<u32>,
-    /// How many unfinished jobs the queue may hold. Each array element counts.
-    #[schemars(range(max = 1_000_000_000))]
-    pub max_queuable: Option<u32>,
+    pub keep_completed: Option<u32>,
     /// Seconds between SIGTERM and SIGKILL when a job is ended. Defaults to the server's value.
     #[schemars(range(max = 3600))]
     pub kill_delay: Option<u32>,
@@ -69,6 +84,29 @@ pub struct PbsQueueSpec {
     pub acl_groups: Vec<String>,
     /// If set, the queue takes jobs only from `qsub` on these nodes. `-name` shuts one node out.
     pub acl_hosts: Vec<String>,
+    /// Set to false to switch `aclUsers` off.
+    pub acl_user_enable: Option<bool>,
+    /// Set to false to switch `aclGroups` off.
+    pub acl_group_enable: Option<bool>,
+    /// Set to false to switch `aclHosts` off.
+    pub acl_host_enable: Option<bool>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum QueueType {
+    Execution,
+    Route,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum JobType {
+    Interactive,
+    Batch,
+    Rerunable,
+    Nonrerunable,
+    JobArray,
 }
 
 impl PbsQueue {
@@ -95,6 +133,8 @@ pub struct PbsQueueStatus {
 pub struct JobCounts {
     pub queued: u64,
     pub held: u64,
+    /// Those whose earliest start has not come.
+    pub waiting: u64,
     pub running: u64,
     pub completed: u64,
 }
@@ -104,11 +144,12 @@ impl JobCounts {
     pub fn combine(&mut self, other: &Self, operation: fn(u64, u64) -> u64) {
         self.queued = operation(self.queued, other.queued);
         self.held = operation(self.held, other.held);
+        self.waiting = operation(self.waiting, other.waiting);
         self.running = operation(self.running, other.running);
         self.completed = operation(self.completed, other.completed);
     }
 
     pub fn unfinished(&self) -> u64 {
-        self.queued + self.held + self.running
+        self.queued + self.held + self.waiting + self.running
     }
 }

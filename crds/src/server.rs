@@ -1,7 +1,7 @@
 //! `PbsServer`: settings for the whole cluster.
 
 use kube::CustomResource;
-use pbs_syntax::ResourceList;
+use pbs_syntax::{Caps, Policy, ResourceList};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -65,6 +65,49 @@ pub struct PbsServerSpec {
     pub shared_paths: Vec<String>,
     /// How mail is sent. Left out, none is.
     pub mail: Option<MailSettings>,
+    /// The name that ends the ids of new jobs. Defaults to `pbs`.
+    #[schemars(regex(pattern = "^[A-Za-z][A-Za-z0-9.-]{0,63}$"))]
+    pub server_name: Option<String>,
+    /// Whose output the commands print where the two collide: `torque`, the default, or `openpbs`.
+    /// `$PBS_DIALECT` overrides it for one caller.
+    pub dialect: Option<Dialect>,
+    /// A line that `qstat -a` shows above the jobs.
+    pub comment: Option<String>,
+    /// Seconds that a finished job stays in the plain `qstat` table. Defaults to 300.
+    #[schemars(range(max = 1_000_000_000))]
+    pub keep_completed: Option<u32>,
+    /// The least number for new jobs, so that they go on from an old server's.
+    #[schemars(range(max = 1_000_000_000))]
+    pub next_job_number: Option<u32>,
+    /// The most elements that an array may have, if that is to be under 100,000.
+    #[schemars(range(min = 1, max = 1_000_000_000))]
+    pub max_job_array_size: Option<u32>,
+    /// The most elements of one array that may run at once.
+    #[schemars(range(min = 1, max = 1_000_000_000))]
+    pub max_slot_limit: Option<u32>,
+    /// Set to false to switch `aclUsers` off.
+    pub acl_user_enable: Option<bool>,
+    /// With `aclHostEnable`, the only submit hosts that `qsub` works on. `-name` shuts one out.
+    pub acl_hosts: Vec<String>,
+    /// Set to true to switch `aclHosts` on.
+    pub acl_host_enable: Option<bool>,
+    #[serde(flatten)]
+    pub caps: Caps,
+    /// How waiting jobs are ordered and placed.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub policy: Policy,
+    /// Seconds after which the jobs of a silent node are queued again. **A node that is only cut off
+    /// keeps running them, so a job can then run twice.** Left out, they wait for proof.
+    #[schemars(range(min = 1, max = 1_000_000_000))]
+    pub requeue_after_silence: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Dialect {
+    #[default]
+    Torque,
+    OpenPbs,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -96,6 +139,19 @@ impl Default for PbsServerSpec {
             submit_hosts: Vec::new(),
             system_users: Vec::new(),
             query_other_jobs: false,
+            server_name: Default::default(),
+            dialect: Default::default(),
+            comment: Default::default(),
+            keep_completed: Default::default(),
+            next_job_number: Default::default(),
+            max_job_array_size: Default::default(),
+            max_slot_limit: Default::default(),
+            acl_user_enable: Default::default(),
+            acl_hosts: Default::default(),
+            acl_host_enable: Default::default(),
+            caps: Default::default(),
+            policy: Default::default(),
+            requeue_after_silence: Default::default(),
         }
     }
 }

@@ -158,7 +158,7 @@ impl Agent {
 
     fn carry_out(&mut self, order: Order, node: &NodeName, reports: &Reports) {
         match order {
-            Order::Welcome { .. } => {}
+            Order::Welcome { .. } | Order::Steer(..) | Order::Signal(..) => {}
             Order::LimitMemory(limit) => self.host.neighbours().limit_memory(limit),
             Order::Prepare(launch) if self.runs.contains_key(&launch.run) => {}
             Order::Prepare(launch) => match self.holder_of(&launch.slice) {

@@ -32,7 +32,7 @@ pub fn of_job(job: &JobContext, account: &Account, node: &NodeName) -> Environme
 
     set(&mut env, "PBS_O_WORKDIR", options.work_dir.as_ref().unwrap_or(&home));
     set(&mut env, "PBS_O_QUEUE", queue);
-    set(&mut env, "PBS_O_SERVER", JobId::SERVER);
+    set(&mut env, "PBS_O_SERVER", job.id.server);
     set(&mut env, "PBS_QUEUE", queue);
     set(&mut env, "PBS_JOBID", job.id);
     let name = options.job_name.as_deref().unwrap_or_default();

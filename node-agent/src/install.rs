@@ -43,7 +43,8 @@ impl Places {
     /// Each link, and what it leads to.
     fn links(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
         COMMANDS
-            .into_iter()
+            .iter()
+            .copied()
             .chain([PROGRAM])
             .map(|name| (self.link_dir.join(name), self.commands().join(PROGRAM)))
     }
@@ -93,11 +94,12 @@ pub fn place_commands(directory: &Path) -> io::Result<()> {
             .and_then(|()| fs::set_permissions(&in_job, Permissions::from_mode(0o755))),
     )?;
     let for_jobs = COMMANDS
-        .into_iter()
+        .iter()
+        .copied()
         .chain([PROGRAM, "ssh", "rsh"])
         .map(|name| (in_job.join(name), Path::new("..").join(PROGRAM)));
     let links =
-        COMMANDS.into_iter().map(|name| (directory.join(name), PROGRAM.into())).chain(for_jobs);
+        COMMANDS.iter().copied().map(|name| (directory.join(name), PROGRAM.into())).chain(for_jobs);
     links
         .filter(|(link, _)| !link.exists())
         .try_for_each(|(link, target)| at(&link, symlink(target, &link)))

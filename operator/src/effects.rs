@@ -14,7 +14,6 @@ use kube::{
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 use pbs_crds::{PbsJob, PbsNode, PbsQueue, PbsServer};
-use pbs_syntax::JobId;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::sync::{Semaphore, mpsc};
@@ -194,7 +193,7 @@ impl Writer {
             }
             Effect::QueueStatus(name, status) => self.summarise::<PbsQueue>(&name, status).await,
             Effect::ServerStatus(status) => {
-                self.summarise::<PbsServer>(JobId::SERVER, status).await
+                self.summarise::<PbsServer>(pbs_syntax::ServerName::DEFAULT, status).await
             }
             Effect::Warn { about, reason, note } => {
                 let note = Some(pbs_syntax::abridged(&note));

@@ -2,8 +2,11 @@
 //!
 //! `state` decides. The other modules carry events to it and its effects away.
 
+mod accounting;
 mod auth;
 mod ballast_pod;
+mod configure;
+mod dashboard;
 mod effects;
 mod guard;
 mod lease;
@@ -106,7 +109,7 @@ async fn lead(client: &Client, settings: &Settings, authority: &Authority) -> Re
     tracing::info!(term, "leading");
 
     let writer = effects::Writer::new(client.clone(), ledger, handle.clone(), settings);
-    let service = service::Service::new(client.clone(), namespace, term, handle);
+    let service = service::Service::new(client.clone(), settings, term, handle);
     tokio::select! {
         reason = inbox.run(state, writer) => Err(Error::Deposed(reason)),
         Err(error) = service.serve(settings.address, authority) => Err(Error::Failed("serve agents and commands", error)),

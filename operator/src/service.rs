@@ -14,8 +14,9 @@ use futures::{
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use pbs_crds::PbsJob;
 use pbs_protocol::{
-    Answer, Cancel, Everything, FileOperation, GRPC_PORT, JobQuery, JobView, NodeView, Order,
-    OutputChunk, OutputQuery, Question, QueueView, Refusals, Report, Submit, TUNNEL_PORT,
+    Answer, Cancel, Configure, Configured, Control, Everything, FileOperation, GRPC_PORT, JobQuery,
+    JobView, NodeView, Order, OutputChunk, OutputQuery, Page, PageRequest, Question, QueueView,
+    Record, RecordBatch, RecordQuery, Refusals, Report, ServerView, Submit, TUNNEL_PORT,
     TerminalCall, Transfer,
     agents_server::{Agents, AgentsServer},
     commands_server::{Commands, CommandsServer},
@@ -33,7 +34,11 @@ use tonic::{
 use uuid::Uuid;
 
 use crate::{
+    Settings,
+    accounting::Accounting,
     auth::Authenticator,
+    configure::Configurer,
+    dashboard::Dashboard,
     effects::{call, has_code, is_final_word},
     owner::Handle,
     questions::Questions,
@@ -60,11 +65,18 @@ struct Shared {
     jobs: Api<PbsJob>,
     creates: Semaphore,
     questions: Questions,
+    configurer: Configurer,
+    dashboard: Dashboard,
+    accounting: Accounting,
 }
 
 impl Service {
-    pub fn new(client: Client, namespace: &str, term: u64, state: Handle) -> Self {
+    pub fn new(client: Client, settings: &Settings, term: u64, state: Handle) -> Self {
+        let namespace = &settings.namespace;
         Self(Arc::new(Shared {
+            configurer: Configurer::new(client.clone(), settings, state.clone()),
+            dashboard: Dashboard::new(client.clone(), settings, state.clone()),
+            accounting: Accounting::new(client.clone(), settings, state.clone()),
             state,
             term,
             leader: Uuid::new_v4(),
@@ -179,6 +191,9 @@ impl Service {
                 Report::Host(report) => {
                     state.tell(move |state| state.host_reported(&node, &connection, report)).await
                 }
+                Report::Readings(readings) => {
+                    state.tell(move |state| state.readings_reported(&node, readings)).await
+                }
                 Report::Answer { ticket, reply } => {
                     self.0.questions.answered(node, ticket, reply).await
                 }
@@ -186,6 +201,14 @@ impl Service {
         }
         state.tell(move |state| state.node_disconnected(&node, &connection)).await;
     }
+}
+
+/// Answers with the refusals once the other changes are stored.
+async fn durable((refusals, commits): crate::state::Changes) -> Reply<Refusals> {
+    futures::future::try_join_all(commits)
+        .await
+        .map_err(|_| Status::unavailable("a job changed meanwhile"))?;
+    Ok(Response::new(refusals))
 }
 
 fn listed<T: Send + 'static>(answer: Answer<Vec<T>>) -> Reply<Items<Answer<T>>> {
@@ -197,6 +220,7 @@ fn listed<T: Send + 'static>(answer: Answer<Vec<T>>) -> Reply<Items<Answer<T>>> 
 #[tonic::async_trait]
 impl Commands for Service {
     type JobsStream = Items<Answer<JobView>>;
+    type RecordsStream = Items<Answer<Record>>;
     type QueuesStream = Items<Answer<QueueView>>;
     type NodesStream = Items<Answer<NodeView>>;
 
@@ -208,12 +232,37 @@ impl Commands for Service {
     }
 
     async fn cancel(&self, request: Request<Cancel>) -> Reply<Refusals> {
-        let (refusals, commits) =
-            self.ask(request, |state, caller, cancel| state.cancel_jobs(caller, &cancel)).await?;
-        futures::future::try_join_all(commits)
-            .await
-            .map_err(|_| Status::unavailable("a job changed meanwhile"))?;
-        Ok(Response::new(refusals))
+        durable(
+            self.ask(request, |state, caller, cancel| state.cancel_jobs(caller, &cancel)).await?,
+        )
+        .await
+    }
+
+    async fn control(&self, request: Request<Control>) -> Reply<Refusals> {
+        durable(
+            self.ask(request, |state, caller, control| state.control_jobs(caller, &control))
+                .await?,
+        )
+        .await
+    }
+
+    async fn configure(&self, request: Request<Configure>) -> Reply<Answer<Configured>> {
+        let caller = self.caller(request.metadata()).await?;
+        self.0.configurer.apply(caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn page(&self, request: Request<PageRequest>) -> Reply<Answer<Page>> {
+        let caller = self.caller(request.metadata()).await?;
+        self.0.dashboard.page(caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn records(&self, request: Request<RecordQuery>) -> Reply<Self::RecordsStream> {
+        let caller = self.caller(request.metadata()).await?;
+        self.0.accounting.records(caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn server(&self, request: Request<Everything>) -> Reply<Answer<ServerView>> {
+        self.ask(request, |state, caller, _| state.query_server(caller)).await.map(Response::new)
     }
 
     async fn jobs(&self, request: Request<JobQuery>) -> Reply<Self::JobsStream> {
@@ -327,6 +376,11 @@ impl Agents for Service {
                 Ok(Response::new(failures))
             }
         }
+    }
+
+    async fn account(&self, request: Request<RecordBatch>) -> Reply<Refusals> {
+        let node = self.0.authenticator.node(request.metadata()).await?;
+        self.0.accounting.store(node, request.into_inner()).await.map(Response::new)
     }
 
     async fn attach(&self, request: Request<Streaming<Report>>) -> Reply<Self::AttachStream> {

@@ -10,8 +10,8 @@ use std::{
 
 use pbs_crds::{HealthChecks, NodeFacts};
 use pbs_syntax::{
-    IndexSet, JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop, Stream,
-    TerminalRequest,
+    Course, IndexSet, JobId, JobOptions, Limits, NodeName, RunId, RunState, Size, Slice, Stop,
+    Stream, TerminalRequest,
 };
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -36,6 +36,11 @@ pub enum Order {
     Start(RunId, Arc<Vec<(NodeName, SocketAddr)>>),
     /// End the run. May be repeated.
     Stop(RunId, Stop),
+    /// Carry on differently. May be repeated. A node that would resume a run on cores that
+    /// another has leaves the order undone until they are free.
+    Steer(RunId, Course),
+    /// Send the run's processes a signal. Sent once.
+    Signal(RunId, i32),
     /// The run's result is in the API server, so the node may drop it.
     Forget(RunId),
     /// The job is gone, and so may be the output that the node kept for it.
@@ -103,6 +108,7 @@ pub enum Report {
     Hello(Hello),
     Run(RunId, RunState),
     Host(HostReport),
+    Readings(crate::Readings),
     /// `None` if the node has no such file.
     Answer {
         ticket: u64,

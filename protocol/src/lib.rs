@@ -1,11 +1,17 @@
 //! The gRPC calls through which commands, node agents and the operator meet.
 
+mod accounting;
 mod agents;
 mod codec;
 mod commands;
+mod configure;
+mod dashboard;
 
+pub use accounting::*;
 pub use agents::*;
 pub use commands::*;
+pub use configure::*;
+pub use dashboard::*;
 
 include!(concat!(env!("OUT_DIR"), "/pbs.Agents.rs"));
 include!(concat!(env!("OUT_DIR"), "/pbs.Commands.rs"));
@@ -26,9 +32,35 @@ pub const CA_CONFIG_MAP: &str = "kube-pbs-ca";
 pub const AGENT_ACCOUNT: &str = "kube-pbs-agent";
 
 /// The commands that the binary also answers to as a link of that name.
-pub const COMMANDS: [&str; 8] =
-    ["qsub", "qstat", "qdel", "pbsnodes", "qnodes", "pbsdsh", "pbs_tmrsh", "kubectl-pbs"];
-
+pub const COMMANDS: &[&str] = &[
+    "qsub",
+    "qstat",
+    "qdel",
+    "pbsnodes",
+    "qnodes",
+    "pbsdsh",
+    "pbs_tmrsh",
+    "kubectl-pbs",
+    "qhold",
+    "qrls",
+    "qalter",
+    "qrerun",
+    "qsig",
+    "qmove",
+    "qorder",
+    "qselect",
+    "qrun",
+    "qstart",
+    "qstop",
+    "qenable",
+    "qdisable",
+    "qterm",
+    "qmgr",
+    "tracejob",
+    "showq",
+    "showstart",
+    "checkjob",
+];
 /// Where commands find the node agent, unless the variable below says otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/kube-pbs/agent.sock";
 pub const SOCKET_VARIABLE: &str = "KUBE_PBS_SOCKET";
@@ -36,3 +68,5 @@ pub const SOCKET_VARIABLE: &str = "KUBE_PBS_SOCKET";
 pub const COMMANDS_PATH: &str = "/pbs.Commands/";
 /// The header in which an agent names the local user, as `<uid>:<name>`.
 pub const CALLER_HEADER: &str = "pbs-caller";
+/// The header in which it names that user's primary group.
+pub const GROUP_HEADER: &str = "pbs-group";

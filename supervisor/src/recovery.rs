@@ -65,7 +65,11 @@ fn kill_leftovers(directory: &Path, header: &Header) {
 
 /// Ends all the runs recorded below `runs`, for taking a node apart. No agent may be running.
 pub fn end_every_run(runs: &Path, message: &str) -> io::Result<()> {
-    let stop = line(&Command::Stop(Stop { cause: Cause::Cancelled, message: message.to_owned() }));
+    let stop = line(&Command::Stop(Stop {
+        kill_delay: None,
+        cause: Cause::Cancelled,
+        message: message.to_owned(),
+    }));
     let directories =
         fs::read_dir(runs)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
     let order = |directory: &Path| {

@@ -175,7 +175,12 @@ impl<'a> Supervisor<'a> {
             )?;
         }
         // Recorded first: whoever finds this run without its supervisor must not take it for unstarted.
-        self.record.append(&RunState::Running { address, session: 0, usage: Usage::default() })?;
+        self.record.append(&RunState::Running {
+            course: 0,
+            address,
+            session: 0,
+            usage: Usage::default(),
+        })?;
         let started = Instant::now();
         let top = program
             .exec
@@ -219,7 +224,12 @@ impl<'a> Supervisor<'a> {
     ) -> Option<Stop> {
         let (limits, session) =
             (&self.task.program.limits, self.session.map_or(0, Pid::as_raw_pid));
-        self.family.link.publish(RunState::Running { address, session, usage: Usage::default() });
+        self.family.link.publish(RunState::Running {
+            course: 0,
+            address,
+            session,
+            usage: Usage::default(),
+        });
         let walltime = limits.walltime.map_or(Duration::MAX, |limit| limit.to_std());
         let deadline = walltime.saturating_add(if self.session.is_some() {
             Duration::ZERO
@@ -250,7 +260,7 @@ impl<'a> Supervisor<'a> {
                 let message = format!(
                     "its output files or starting directory did not open on {node} within {patience} seconds"
                 );
-                return Some(Stop { cause: Cause::LaunchFailed, message });
+                return Some(Stop { kill_delay: None, cause: Cause::LaunchFailed, message });
             }
             if let Some((signal, top, _)) = warning.take_if(|(.., at)| elapsed >= *at) {
                 Signal::from_named_raw(signal).map(|signal| kill_process(top, signal));
@@ -266,6 +276,7 @@ impl<'a> Supervisor<'a> {
             if elapsed >= next_report {
                 next_report = elapsed + (elapsed / 2).min(LONGEST_BETWEEN_REPORTS);
                 self.family.link.publish(RunState::Running {
+                    course: 0,
                     address,
                     session,
                     usage: self.usage(started, cpu_time),
@@ -293,7 +304,11 @@ impl<'a> Supervisor<'a> {
             ),
             None => format!("{} had no mem left for jobs; reserve some with -l mem=", slice.node),
         };
-        Stop { cause: Cause::Memory, message: format!("out of memory: {message}") }
+        Stop {
+            kill_delay: None,
+            cause: Cause::Memory,
+            message: format!("out of memory: {message}"),
+        }
     }
 
     /// From a process that is the user's: appends the cause of a kill and what the epilogues
@@ -367,6 +382,7 @@ fn torque_status(status: ExitStatus, exec: &Exec, cause: Cause) -> Option<i32> {
 
 fn over_limit(cause: Cause, resource: &str, used: Duration, limit: Duration) -> Stop {
     Stop {
+        kill_delay: None,
         cause,
         message: format!("{resource} {} exceeded limit {}", used.as_secs(), limit.as_secs()),
     }

@@ -29,6 +29,17 @@ pub enum ErrorCode {
     BadArray,
     BadSyntax,
     Unreachable,
+    ReadOnly,
+    UnknownSignal,
+    JobRunning,
+    QueueExists,
+    QueueBusy,
+    NotRerunnable,
+    RouteRejected,
+    NodeExists,
+    NodeUnreachable,
+    TooManyForUser,
+    TypeDisallowed,
 }
 
 impl ErrorCode {
@@ -57,6 +68,26 @@ impl ErrorCode {
             Self::BadDependency => (15056, Some("Invalid Job Dependency")),
             Self::UnknownNode => (15064, Some("Unknown node ")),
             Self::BadArray => (15083, Some("Bad Job Array Request")),
+            Self::ReadOnly => {
+                (15003, Some("Cannot set attribute, read only or insufficient permission "))
+            }
+            Self::UnknownSignal => (15015, Some("Unknown/illegal signal name")),
+            Self::JobRunning => (15017, Some("Cannot modify attribute while job running ")),
+            Self::QueueExists => (15027, Some("Queue already exists")),
+            Self::QueueBusy => (15029, Some("Cannot delete busy queue")),
+            Self::NotRerunnable => (15040, Some("job is not rerunnable")),
+            Self::RouteRejected => (
+                15041,
+                Some(
+                    "Job rejected by all possible destinations (check syntax, queue resources, ...)",
+                ),
+            ),
+            Self::NodeExists => (15068, Some("Node name already exists")),
+            Self::NodeUnreachable => (15072, Some("Server could not connect to MOM")),
+            Self::TooManyForUser => {
+                (15076, Some("Maximum number of jobs already in queue for user"))
+            }
+            Self::TypeDisallowed => (15078, Some("Queue does not allow this type of job")),
             Self::BadSyntax => (15131, Some("Command syntax invalid")),
         }
     }

@@ -25,6 +25,30 @@ pub enum Part {
     Element(u32),
 }
 
+/// The name of the server, which ends every id. It is `pbs` unless the site has chosen another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ServerName(arrayvec::ArrayString<64>);
+
+impl ServerName {
+    pub const DEFAULT: &str = "pbs";
+
+    /// The default stands in for a name that is empty or too long.
+    pub fn or_default(name: &str) -> Self {
+        let read = |name| arrayvec::ArrayString::from(name).ok().filter(|name| !name.is_empty());
+        Self(read(name).or_else(|| read(Self::DEFAULT)).unwrap_or_default())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for ServerName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// A job id as users see it: `12.pbs`, `12[].pbs` or `12[7].pbs`.
 #[derive(
     Debug,
@@ -41,12 +65,11 @@ pub enum Part {
 pub struct JobId {
     pub number: JobNumber,
     pub part: Part,
+    /// The server's name when the job was submitted. Jobs are found by their numbers alone.
+    pub server: ServerName,
 }
 
 impl JobId {
-    /// The name of the server, which ends every id.
-    pub const SERVER: &str = "pbs";
-
     pub fn index(self) -> Option<u32> {
         match self.part {
             Part::Element(index) => Some(index),
@@ -55,14 +78,18 @@ impl JobId {
     }
 
     fn read(text: &str) -> Option<Self> {
-        // There is one server, so whatever names one after the number is passed over.
-        let local = text.split(['.', '@']).next()?;
+        let text = text.split('@').next()?;
+        let (local, server) = text.split_once('.').unwrap_or((text, ""));
         let (number, part) = match local.split_once('[') {
             None => (local, Part::Job),
             Some((number, "]")) => (number, Part::Array),
             Some((number, index)) => (number, Part::Element(digits(index.strip_suffix(']')?)?)),
         };
-        Some(Self { number: JobNumber(digits(number)?), part })
+        Some(Self {
+            number: JobNumber(digits(number)?),
+            part,
+            server: ServerName::or_default(server),
+        })
     }
 }
 
@@ -79,9 +106,9 @@ impl FromStr for JobId {
 impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.part {
-            Part::Job => write!(f, "{}.{}", self.number, Self::SERVER),
-            Part::Array => write!(f, "{}[].{}", self.number, Self::SERVER),
-            Part::Element(index) => write!(f, "{}[{index}].{}", self.number, Self::SERVER),
+            Part::Job => write!(f, "{}.{}", self.number, self.server),
+            Part::Array => write!(f, "{}[].{}", self.number, self.server),
+            Part::Element(index) => write!(f, "{}[{index}].{}", self.number, self.server),
         }
     }
 }
@@ -168,7 +195,7 @@ mod tests {
     fn every_form_of_id_prints_in_full() {
         for (text, full) in [
             ("12", "12.pbs"),
-            ("12.srv.example.org@other", "12.pbs"),
+            ("12.srv.example.org@other", "12.srv.example.org"),
             ("12[]", "12[].pbs"),
             ("12[7].pbs", "12[7].pbs"),
         ] {

@@ -6,35 +6,43 @@
 
 mod array;
 mod chunks;
+mod date;
 mod depend;
 mod directives;
 mod duration;
 mod error;
+mod hold;
 mod id;
 mod index_set;
 mod options;
 mod output;
+mod policy;
 mod qsub;
 mod request;
 mod resources;
 mod run;
+mod signal;
 mod size;
 mod staging;
 
 pub use array::ArrayRequest;
 pub use chunks::{Chunk, Spread};
+pub use date::read_date;
 pub use depend::{Dependency, Parent, Trigger};
 pub use directives::normalise_script;
 pub use duration::Duration;
 pub use error::{ErrorCode, Refusal};
-pub use id::{JobId, JobNumber, NodeName, Part, RunId, is_system_uid};
+pub use hold::{Hold, HoldSet};
+pub use id::{JobId, JobNumber, NodeName, Part, RunId, ServerName, is_system_uid};
 pub use index_set::IndexSet;
 pub use options::{JobOptions, Join, Keep, MAX_JOB_BYTES, Terms};
 pub use output::{OutputFile, Stream, expand_variables};
+pub use policy::*;
 pub use qsub::QsubArgs;
 pub use request::{Limits, Request};
 pub use resources::{ResourceList, Scalar};
-pub use run::{Cause, Domain, Outcome, RunState, Slice, Stop, TerminalRequest, Usage, exec_host};
+pub use run::*;
+pub use signal::signal_number;
 pub use size::Size;
 pub use staging::Staging;
 

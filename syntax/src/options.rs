@@ -63,6 +63,12 @@ pub struct JobOptions {
     /// or by its `metadata.name` in this namespace. The types are `after`, `afterok`, `afternotok`
     /// and `afterany`.
     pub depend: Option<String>,
+    /// Set to true to keep the job from starting until `qrls`, or until this is removed (`qsub -h`).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hold: bool,
+    /// Earliest start, such as `2030-12-24T18:30:00Z` (`qsub -a`). In a manifest, Torque's
+    /// `[[[[CC]YY]MM]DD]hhmm[.SS]` is in UTC, and counts from the job's creation.
+    pub execution_time: Option<Scalar>,
     /// Order within the queue, from -1024 to 1023, higher first (`qsub -p`). Defaults to 0.
     #[schemars(range(min = -1024, max = 1023))]
     pub priority: Option<i32>,
@@ -114,6 +120,8 @@ pub struct JobOptions {
     pub shell: Option<String>,
     /// Environment variables for the job (`qsub -v`).
     pub env: BTreeMap<String, Scalar>,
+    /// Variables whose values are not UTF-8 text, in base64.
+    pub binary_env: BTreeMap<String, String>,
     /// Start of the script's directive lines (`qsub -C`). Defaults to `#PBS`; empty turns them off.
     pub directive_prefix: Option<String>,
     /// Arguments for the script (`qsub -F`).
@@ -144,7 +152,8 @@ impl JobOptions {
         }
         fill!(job_name queue array priority account project rerunnable kill_delay group umask);
         fill!(work_dir init_dir output_path error_path join keep shell);
-        fill!(mail_points mail_users stage_in stage_out);
+        fill!(mail_points mail_users stage_in stage_out execution_time);
+        self.hold |= weaker.hold;
         self.interactive |= weaker.interactive;
         self.resources = self.resources.normalised();
         self.resources.fill_from(&weaker.resources);

@@ -18,6 +18,10 @@ pub struct QsubArgs {
     pub block: bool,
     /// `-x`: the operand is a command line for the interactive job, not a script.
     runs_operand: bool,
+    /// `-b`: seconds to keep trying to reach the server.
+    pub retry_seconds: Option<u64>,
+    /// `-u`: the user to run as, who must be the caller.
+    pub user: Option<String>,
     pub dry_run: bool,
     /// The script's path; `None` means standard input.
     pub script_path: Option<String>,
@@ -70,7 +74,7 @@ impl QsubArgs {
     }
 
     /// Applies the options among `words` and returns the other words.
-    pub(crate) fn read_words(&mut self, words: Vec<String>) -> Result<Vec<String>, Refusal> {
+    pub fn read_words(&mut self, words: Vec<String>) -> Result<Vec<String>, Refusal> {
         let mut parser = lexopt::Parser::from_args(words);
         let mut operands = Vec::new();
         while let Some(arg) = parser.next().map_err(usage)? {

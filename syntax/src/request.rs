@@ -271,25 +271,10 @@ fn share_out_memory(
 /// Reads Moab's `signal=USR1@2:00`.
 fn read_warning(text: &str) -> Result<(i32, Duration), Refusal> {
     let (signal, lead) = text.split_once('@').unwrap_or((text, "60"));
-    let signal = signal.to_ascii_uppercase();
-    let known = [
-        ("HUP", 1),
-        ("INT", 2),
-        ("QUIT", 3),
-        ("USR1", 10),
-        ("USR2", 12),
-        ("ALRM", 14),
-        ("TERM", 15),
-        ("URG", 23),
-        ("XCPU", 24),
-    ];
-    let found = known.iter().find(|(name, number)| {
-        *name == signal.trim_start_matches("SIG") || number.to_string() == signal
-    });
-    let (_, number) = found.ok_or_else(|| {
+    let number = crate::signal_number(signal).filter(|number| *number > 0).ok_or_else(|| {
         ErrorCode::IllegalValue.because("write a signal and seconds, such as USR1@120")
     })?;
-    Ok((*number, lead.parse()?))
+    Ok((number, lead.parse()?))
 }
 
 fn read_limits(list: &ResourceList) -> Result<Limits, Refusal> {

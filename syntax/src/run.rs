@@ -91,6 +91,27 @@ pub struct Stop {
     pub cause: Cause,
     /// Goes to the job's comment and its standard error.
     pub message: String,
+    /// Seconds between SIGTERM and SIGKILL, instead of the run's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kill_delay: Option<u32>,
+}
+
+impl Stop {
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause, message: message.into(), kill_delay: None }
+    }
+}
+
+/// What has changed for a run since its launch. A node follows the highest number that it is told.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Course {
+    pub number: u32,
+    /// Its processes are stopped, its walltime stands still, and its cores may go to others.
+    pub is_suspended: bool,
+    /// The limits as they are now.
+    pub walltime: Option<Duration>,
+    pub cpu_time: Option<Duration>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -154,6 +175,9 @@ pub enum RunState {
         address: SocketAddr,
         session: i32,
         usage: Usage,
+        /// The number of the last [`Course`] that the node has carried out.
+        #[serde(default)]
+        course: u32,
     },
     /// No process of the run remains on the node.
     Ended(Outcome),

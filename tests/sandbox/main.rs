@@ -2,20 +2,34 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod accounting;
 mod around;
 mod arrays;
+mod clients;
 mod commands;
+mod control;
+mod dashboard;
+mod doctor;
 mod endings;
+mod failover;
+mod formats;
 mod harness;
 mod kubelets;
+mod lost;
 mod manifests;
+mod metrics;
 mod mpi;
+mod policy;
+mod qmgr;
 mod restarts;
 mod root;
 mod sandbox;
 mod scheduling;
 mod settings;
 mod sharing;
+mod signals;
+mod stored;
+mod submit_hosts;
 mod tasks;
 mod trust;
 mod vm;

@@ -1,6 +1,9 @@
 //! The project's chores, as `cargo xtask <chore>`.
 
 mod bench;
+mod chaos;
+mod clients;
+mod fuzz;
 mod shell;
 
 use std::{fs, process::Command};
@@ -25,6 +28,12 @@ enum Chore {
         #[arg(long)]
         tag: Option<String>,
     },
+    /// Install workflow tools from PyPI, and run a workflow with each on the sandbox
+    TestClients(clients::Options),
+    /// Run jobs through faults, and check the promises; needs root
+    Chaos(chaos::Options),
+    /// Fuzz the parsers
+    Fuzz(fuzz::Options),
     /// Rewrite the generated files
     Generate,
     /// Measure kube-pbs beside tuned Slurm; needs root
@@ -36,6 +45,9 @@ fn main() -> Result<()> {
         Chore::Test { filters } => test(&filters),
         Chore::Generate => run(cargo(&["test", "--workspace", "--lib", "generated_files"])
             .env("KUBE_PBS_GENERATE", "1")),
+        Chore::TestClients(options) => clients::run(&options),
+        Chore::Chaos(options) => chaos::run(&options),
+        Chore::Fuzz(options) => fuzz::run(&options),
         Chore::TestVm => test_vm(),
         Chore::Image { tag } => image(tag),
         Chore::Bench(options) => bench::run(&options),

@@ -68,6 +68,11 @@ spec:
                   at the end lets ten run at once (`qsub -t`). The index is in `$PBS_ARRAYID`.
                 nullable: true
                 x-kubernetes-int-or-string: true
+              binaryEnv:
+                additionalProperties:
+                  type: string
+                description: Variables whose values are not UTF-8 text, in base64.
+                type: object
               cancel:
                 description: Set to true to end the job and keep its record, as `qdel` does.
                 type: boolean
@@ -103,12 +108,23 @@ spec:
                   `workDir`.
                 nullable: true
                 type: string
+              executionTime:
+                description: >-
+                  Earliest start, such as `2030-12-24T18:30:00Z` (`qsub -a`). In a manifest,
+                  Torque's `[[[[CC]YY]MM]DD]hhmm[.SS]` is in UTC, and counts from the job's creation.
+                nullable: true
+                x-kubernetes-int-or-string: true
               group:
                 description: >-
                   Primary group of the job, which must be one of the user's (`qsub -W
                   group_list=`).
                 nullable: true
                 type: string
+              hold:
+                description: >-
+                  Set to true to keep the job from starting until `qrls`, or until this is
+                  removed (`qsub -h`).
+                type: boolean
               initDir:
                 description: >-
                   Directory that the job starts in (`qsub -d`). A script otherwise starts in the
@@ -413,11 +429,13 @@ spec:
                   type: string
                 type: array
               phase:
-                description: "`Queued`, `Held`, `Running` or `Exiting`; then for good `Succeeded`, `Failed` or `Cancelled`."
+                description: "`Queued`, `Held`, `Waiting`, `Running`, `Suspended` or `Exiting`; then for good `Succeeded`, `Failed` or `Cancelled`."
                 enum:
                 - Queued
                 - Held
+                - Waiting
                 - Running
+                - Suspended
                 - Exiting
                 - Succeeded
                 - Failed
@@ -526,7 +544,7 @@ spec:
         - message: >-
             a job that has started or ended can only be cancelled; apply the change under a
             new name
-          rule: "self.spec == oldSelf.spec || !oldSelf.?status.?startedAt.hasValue() && !oldSelf.?status.?finishedAt.hasValue() || (has(self.spec.account) ? has(oldSelf.spec.account) && self.spec.account == oldSelf.spec.account : !has(oldSelf.spec.account)) && (has(self.spec.args) ? has(oldSelf.spec.args) && self.spec.args == oldSelf.spec.args : !has(oldSelf.spec.args)) && (has(self.spec.array) ? has(oldSelf.spec.array) && self.spec.array == oldSelf.spec.array : !has(oldSelf.spec.array)) && (has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command : !has(oldSelf.spec.command)) && (has(self.spec.depend) ? has(oldSelf.spec.depend) && self.spec.depend == oldSelf.spec.depend : !has(oldSelf.spec.depend)) && (has(self.spec.directivePrefix) ? has(oldSelf.spec.directivePrefix) && self.spec.directivePrefix == oldSelf.spec.directivePrefix : !has(oldSelf.spec.directivePrefix)) && (has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.errorPath) ? has(oldSelf.spec.errorPath) && self.spec.errorPath == oldSelf.spec.errorPath : !has(oldSelf.spec.errorPath)) && (has(self.spec.group) ? has(oldSelf.spec.group) && self.spec.group == oldSelf.spec.group : !has(oldSelf.spec.group)) && (has(self.spec.initDir) ? has(oldSelf.spec.initDir) && self.spec.initDir == oldSelf.spec.initDir : !has(oldSelf.spec.initDir)) && (has(self.spec.interactive) ? has(oldSelf.spec.interactive) && self.spec.interactive == oldSelf.spec.interactive : !has(oldSelf.spec.interactive)) && (has(self.spec.jobName) ? has(oldSelf.spec.jobName) && self.spec.jobName == oldSelf.spec.jobName : !has(oldSelf.spec.jobName)) && (has(self.spec.join) ? has(oldSelf.spec.join) && self.spec.join == oldSelf.spec.join : !has(oldSelf.spec.join)) && (has(self.spec.keep) ? has(oldSelf.spec.keep) && self.spec.keep == oldSelf.spec.keep : !has(oldSelf.spec.keep)) && (has(self.spec.killDelay) ? has(oldSelf.spec.killDelay) && self.spec.killDelay == oldSelf.spec.killDelay : !has(oldSelf.spec.killDelay)) && (has(self.spec.mailPoints) ? has(oldSelf.spec.mailPoints) && self.spec.mailPoints == oldSelf.spec.mailPoints : !has(oldSelf.spec.mailPoints)) && (has(self.spec.mailUsers) ? has(oldSelf.spec.mailUsers) && self.spec.mailUsers == oldSelf.spec.mailUsers : !has(oldSelf.spec.mailUsers)) && (has(self.spec.outputPath) ? has(oldSelf.spec.outputPath) && self.spec.outputPath == oldSelf.spec.outputPath : !has(oldSelf.spec.outputPath)) && (has(self.spec.priority) ? has(oldSelf.spec.priority) && self.spec.priority == oldSelf.spec.priority : !has(oldSelf.spec.priority)) && (has(self.spec.project) ? has(oldSelf.spec.project) && self.spec.project == oldSelf.spec.project : !has(oldSelf.spec.project)) && (has(self.spec.queue) ? has(oldSelf.spec.queue) && self.spec.queue == oldSelf.spec.queue : !has(oldSelf.spec.queue)) && (has(self.spec.rerunnable) ? has(oldSelf.spec.rerunnable) && self.spec.rerunnable == oldSelf.spec.rerunnable : !has(oldSelf.spec.rerunnable)) && (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources)) && (has(self.spec.script) ? has(oldSelf.spec.script) && self.spec.script == oldSelf.spec.script : !has(oldSelf.spec.script)) && (has(self.spec.shell) ? has(oldSelf.spec.shell) && self.spec.shell == oldSelf.spec.shell : !has(oldSelf.spec.shell)) && (has(self.spec.stageIn) ? has(oldSelf.spec.stageIn) && self.spec.stageIn == oldSelf.spec.stageIn : !has(oldSelf.spec.stageIn)) && (has(self.spec.stageOut) ? has(oldSelf.spec.stageOut) && self.spec.stageOut == oldSelf.spec.stageOut : !has(oldSelf.spec.stageOut)) && (has(self.spec.umask) ? has(oldSelf.spec.umask) && self.spec.umask == oldSelf.spec.umask : !has(oldSelf.spec.umask)) && (has(self.spec.user) ? has(oldSelf.spec.user) && self.spec.user == oldSelf.spec.user : !has(oldSelf.spec.user)) && (has(self.spec.workDir) ? has(oldSelf.spec.workDir) && self.spec.workDir == oldSelf.spec.workDir : !has(oldSelf.spec.workDir))"
+          rule: "self.spec == oldSelf.spec || !oldSelf.?status.?startedAt.hasValue() && !oldSelf.?status.?finishedAt.hasValue() || (has(self.spec.account) ? has(oldSelf.spec.account) && self.spec.account == oldSelf.spec.account : !has(oldSelf.spec.account)) && (has(self.spec.args) ? has(oldSelf.spec.args) && self.spec.args == oldSelf.spec.args : !has(oldSelf.spec.args)) && (has(self.spec.array) ? has(oldSelf.spec.array) && self.spec.array == oldSelf.spec.array : !has(oldSelf.spec.array)) && (has(self.spec.binaryEnv) ? has(oldSelf.spec.binaryEnv) && self.spec.binaryEnv == oldSelf.spec.binaryEnv : !has(oldSelf.spec.binaryEnv)) && (has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command : !has(oldSelf.spec.command)) && (has(self.spec.depend) ? has(oldSelf.spec.depend) && self.spec.depend == oldSelf.spec.depend : !has(oldSelf.spec.depend)) && (has(self.spec.directivePrefix) ? has(oldSelf.spec.directivePrefix) && self.spec.directivePrefix == oldSelf.spec.directivePrefix : !has(oldSelf.spec.directivePrefix)) && (has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.errorPath) ? has(oldSelf.spec.errorPath) && self.spec.errorPath == oldSelf.spec.errorPath : !has(oldSelf.spec.errorPath)) && (has(self.spec.executionTime) ? has(oldSelf.spec.executionTime) && self.spec.executionTime == oldSelf.spec.executionTime : !has(oldSelf.spec.executionTime)) && (has(self.spec.group) ? has(oldSelf.spec.group) && self.spec.group == oldSelf.spec.group : !has(oldSelf.spec.group)) && (has(self.spec.hold) ? has(oldSelf.spec.hold) && self.spec.hold == oldSelf.spec.hold : !has(oldSelf.spec.hold)) && (has(self.spec.initDir) ? has(oldSelf.spec.initDir) && self.spec.initDir == oldSelf.spec.initDir : !has(oldSelf.spec.initDir)) && (has(self.spec.interactive) ? has(oldSelf.spec.interactive) && self.spec.interactive == oldSelf.spec.interactive : !has(oldSelf.spec.interactive)) && (has(self.spec.jobName) ? has(oldSelf.spec.jobName) && self.spec.jobName == oldSelf.spec.jobName : !has(oldSelf.spec.jobName)) && (has(self.spec.join) ? has(oldSelf.spec.join) && self.spec.join == oldSelf.spec.join : !has(oldSelf.spec.join)) && (has(self.spec.keep) ? has(oldSelf.spec.keep) && self.spec.keep == oldSelf.spec.keep : !has(oldSelf.spec.keep)) && (has(self.spec.killDelay) ? has(oldSelf.spec.killDelay) && self.spec.killDelay == oldSelf.spec.killDelay : !has(oldSelf.spec.killDelay)) && (has(self.spec.mailPoints) ? has(oldSelf.spec.mailPoints) && self.spec.mailPoints == oldSelf.spec.mailPoints : !has(oldSelf.spec.mailPoints)) && (has(self.spec.mailUsers) ? has(oldSelf.spec.mailUsers) && self.spec.mailUsers == oldSelf.spec.mailUsers : !has(oldSelf.spec.mailUsers)) && (has(self.spec.outputPath) ? has(oldSelf.spec.outputPath) && self.spec.outputPath == oldSelf.spec.outputPath : !has(oldSelf.spec.outputPath)) && (has(self.spec.priority) ? has(oldSelf.spec.priority) && self.spec.priority == oldSelf.spec.priority : !has(oldSelf.spec.priority)) && (has(self.spec.project) ? has(oldSelf.spec.project) && self.spec.project == oldSelf.spec.project : !has(oldSelf.spec.project)) && (has(self.spec.queue) ? has(oldSelf.spec.queue) && self.spec.queue == oldSelf.spec.queue : !has(oldSelf.spec.queue)) && (has(self.spec.rerunnable) ? has(oldSelf.spec.rerunnable) && self.spec.rerunnable == oldSelf.spec.rerunnable : !has(oldSelf.spec.rerunnable)) && (has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources)) && (has(self.spec.script) ? has(oldSelf.spec.script) && self.spec.script == oldSelf.spec.script : !has(oldSelf.spec.script)) && (has(self.spec.shell) ? has(oldSelf.spec.shell) && self.spec.shell == oldSelf.spec.shell : !has(oldSelf.spec.shell)) && (has(self.spec.stageIn) ? has(oldSelf.spec.stageIn) && self.spec.stageIn == oldSelf.spec.stageIn : !has(oldSelf.spec.stageIn)) && (has(self.spec.stageOut) ? has(oldSelf.spec.stageOut) && self.spec.stageOut == oldSelf.spec.stageOut : !has(oldSelf.spec.stageOut)) && (has(self.spec.umask) ? has(oldSelf.spec.umask) && self.spec.umask == oldSelf.spec.umask : !has(oldSelf.spec.umask)) && (has(self.spec.user) ? has(oldSelf.spec.user) && self.spec.user == oldSelf.spec.user : !has(oldSelf.spec.user)) && (has(self.spec.workDir) ? has(oldSelf.spec.workDir) && self.spec.workDir == oldSelf.spec.workDir : !has(oldSelf.spec.workDir))"
     selectableFields:
     - jsonPath: .status.phase
     - jsonPath: .status.queue

@@ -46,6 +46,10 @@ spec:
             default: {}
             description: The queue's settings, as `qmgr` calls them.
             properties:
+              aclGroupEnable:
+                description: Set to false to switch `aclGroups` off.
+                nullable: true
+                type: boolean
               aclGroups:
                 description: >-
                   If set, a job's user must also be in one of these groups. The node checks this
@@ -53,6 +57,10 @@ spec:
                 items:
                   type: string
                 type: array
+              aclHostEnable:
+                description: Set to false to switch `aclHosts` off.
+                nullable: true
+                type: boolean
               aclHosts:
                 description: >-
                   If set, the queue takes jobs only from `qsub` on these nodes. `-name` shuts one
@@ -60,11 +68,26 @@ spec:
                 items:
                   type: string
                 type: array
+              aclUserEnable:
+                description: Set to false to switch `aclUsers` off.
+                nullable: true
+                type: boolean
               aclUsers:
                 description: >-
                   If set, the Unix users who may use the queue. `guest` stands for every guest,
                   and `-name` shuts one user out.
                 items:
+                  type: string
+                type: array
+              disallowedTypes:
+                description: "Kinds of job that the queue refuses: `interactive`, `batch`, `rerunable`, `nonrerunable` and `job_array`."
+                items:
+                  enum:
+                  - interactive
+                  - batch
+                  - rerunable
+                  - nonrerunable
+                  - job_array
                   type: string
                 type: array
               enabled:
@@ -73,6 +96,18 @@ spec:
                   Whether new jobs may enter. If not, `qsub` refuses them and manifests wait
                   outside.
                 type: boolean
+              fromRouteOnly:
+                description: Whether jobs may enter only through a route queue.
+                type: boolean
+              keepCompleted:
+                description: >-
+                  Seconds that a finished job stays in the plain `qstat` table. Defaults to the
+                  server's value.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               killDelay:
                 description: >-
                   Seconds between SIGTERM and SIGKILL when a job is ended. Defaults to the
@@ -82,8 +117,36 @@ spec:
                 minimum: 0.0
                 nullable: true
                 type: integer
+              maxCores:
+                description: How many cores all running jobs may hold.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxGroupCores:
+                description: How many cores one group's running jobs may hold.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxGroupQueuable:
+                description: How many unfinished jobs one group may have.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxGroupRun:
+                description: How many jobs of one group may run at once.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               maxQueuable:
-                description: How many unfinished jobs the queue may hold. Each array element counts.
+                description: How many unfinished jobs there may be. Each array element counts.
                 format: int64
                 maximum: 1000000000.0
                 minimum: 0.0
@@ -96,6 +159,46 @@ spec:
                 minimum: 0.0
                 nullable: true
                 type: integer
+              maxUserCores:
+                description: How many cores one user's running jobs may hold.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxUserQueuable:
+                description: How many unfinished jobs one user may have.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxUserRun:
+                description: How many jobs of one user may run at once.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              needNodes:
+                description: >-
+                  Properties or a name that every node of the queue's jobs must have
+                  (`resources_default.neednodes`).
+                items:
+                  pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
+                  type: string
+                maxItems: 16
+                type: array
+              preemptible:
+                description: >-
+                  Set to `requeue` or `suspend` to have the queue's running jobs give way to jobs
+                  of queues with a higher priority. By default they never do.
+                enum:
+                - requeue
+                - suspend
+                - null
+                nullable: true
+                type: string
               priority:
                 default: 0
                 description: Jobs of a queue with a higher priority are considered first.
@@ -103,6 +206,14 @@ spec:
                 maximum: 1000000.0
                 minimum: -1000000.0
                 type: integer
+              queueType:
+                description: "`execution`, the default, or `route` for a queue that only passes jobs on."
+                enum:
+                - execution
+                - route
+                - null
+                nullable: true
+                type: string
               resourcesDefault:
                 additionalProperties:
                   x-kubernetes-int-or-string: true
@@ -118,6 +229,13 @@ spec:
                   x-kubernetes-int-or-string: true
                 description: The least that a job may ask for.
                 type: object
+              routeDestinations:
+                description: >-
+                  For a route queue, the queues to try in order. The first that admits a job gets
+                  it.
+                items:
+                  type: string
+                type: array
               scavenger:
                 description: >-
                   Whether the queue's running jobs are ended and queued again when a pod needs
@@ -168,6 +286,7 @@ spec:
                   held: 0
                   queued: 0
                   running: 0
+                  waiting: 0
                 description: Jobs by state; each array element counts.
                 properties:
                   completed:
@@ -187,6 +306,12 @@ spec:
                     type: integer
                   running:
                     default: 0
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  waiting:
+                    default: 0
+                    description: Those whose earliest start has not come.
                     format: int64
                     minimum: 0.0
                     type: integer

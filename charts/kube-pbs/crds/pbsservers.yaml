@@ -35,6 +35,21 @@ spec:
             default: {}
             description: The server's settings, as `qmgr` calls them.
             properties:
+              aclHostEnable:
+                description: Set to true to switch `aclHosts` on.
+                nullable: true
+                type: boolean
+              aclHosts:
+                description: >-
+                  With `aclHostEnable`, the only submit hosts that `qsub` works on. `-name` shuts
+                  one out.
+                items:
+                  type: string
+                type: array
+              aclUserEnable:
+                description: Set to false to switch `aclUsers` off.
+                nullable: true
+                type: boolean
               aclUsers:
                 description: >-
                   If set, the Unix users who may submit jobs. `guest` stands for every guest, and
@@ -42,10 +57,29 @@ spec:
                 items:
                   type: string
                 type: array
+              comment:
+                description: A line that `qstat -a` shows above the jobs.
+                nullable: true
+                type: string
               defaultQueue:
                 description: Queue for jobs that name none.
                 nullable: true
                 type: string
+              dialect:
+                description: "Whose output the commands print where the two collide: `torque`, the default, or `openpbs`. `$PBS_DIALECT` overrides it for one caller."
+                enum:
+                - torque
+                - openpbs
+                - null
+                nullable: true
+                type: string
+              keepCompleted:
+                description: Seconds that a finished job stays in the plain `qstat` table. Defaults to 300.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               killDelay:
                 description: Seconds between SIGTERM and SIGKILL when a job is ended. Defaults to 2.
                 format: int64
@@ -79,6 +113,90 @@ spec:
                 items:
                   type: string
                 type: array
+              maxCores:
+                description: How many cores all running jobs may hold.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxGroupCores:
+                description: How many cores one group's running jobs may hold.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxGroupQueuable:
+                description: How many unfinished jobs one group may have.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxGroupRun:
+                description: How many jobs of one group may run at once.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxJobArraySize:
+                description: The most elements that an array may have, if that is to be under 100,000.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              maxQueuable:
+                description: How many unfinished jobs there may be. Each array element counts.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxRunning:
+                description: How many jobs may run at once. Each array element counts.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxSlotLimit:
+                description: The most elements of one array that may run at once.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              maxUserCores:
+                description: How many cores one user's running jobs may hold.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxUserQueuable:
+                description: How many unfinished jobs one user may have.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              maxUserRun:
+                description: How many jobs of one user may run at once.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              nextJobNumber:
+                description: The least number for new jobs, so that they go on from an old server's.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               nodeTemplates:
                 description: >-
                   Which Nodes join, and what they offer. The first template that selects a Node
@@ -284,12 +402,190 @@ spec:
                 items:
                   type: string
                 type: array
+              policy:
+                description: How waiting jobs are ordered and placed.
+                properties:
+                  accounts:
+                    additionalProperties:
+                      description: >-
+                        What one user, group or account may have over all queues, instead of the
+                        server's general limits.
+                      properties:
+                        maxCores:
+                          description: How many cores they may hold.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxQueuable:
+                          description: How many unfinished jobs there may be.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxRunning:
+                          description: How many jobs may run at once.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        share:
+                          description: Fair share, in percent of the cluster's use.
+                          format: double
+                          maximum: 100.0
+                          minimum: 0.0
+                          nullable: true
+                          type: number
+                      type: object
+                    description: Shares and limits of single accounts.
+                    type: object
+                  fairShareHalfLife:
+                    description: Time after which usage counts half, as `HH:MM:SS` or seconds.
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                  fairShareWeight:
+                    description: Weight of fair share.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  groups:
+                    additionalProperties:
+                      description: >-
+                        What one user, group or account may have over all queues, instead of the
+                        server's general limits.
+                      properties:
+                        maxCores:
+                          description: How many cores they may hold.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxQueuable:
+                          description: How many unfinished jobs there may be.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxRunning:
+                          description: How many jobs may run at once.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        share:
+                          description: Fair share, in percent of the cluster's use.
+                          format: double
+                          maximum: 100.0
+                          minimum: 0.0
+                          nullable: true
+                          type: number
+                      type: object
+                    description: Shares and limits of single groups.
+                    type: object
+                  jobWeight:
+                    description: Weight of `qsub -p`.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  order:
+                    description: "`default`, `easy` or `fifo`."
+                    enum:
+                    - default
+                    - easy
+                    - fifo
+                    - null
+                    nullable: true
+                    type: string
+                  queueWeight:
+                    description: Weight of the queue's priority.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  reservationDepth:
+                    description: How many blocked jobs get a reservation.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  sizeWeight:
+                    description: Weight of the job's size.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  switchLabel:
+                    description: The Node label that names a node's network switch.
+                    nullable: true
+                    type: string
+                  users:
+                    additionalProperties:
+                      description: >-
+                        What one user, group or account may have over all queues, instead of the
+                        server's general limits.
+                      properties:
+                        maxCores:
+                          description: How many cores they may hold.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxQueuable:
+                          description: How many unfinished jobs there may be.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxRunning:
+                          description: How many jobs may run at once.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        share:
+                          description: Fair share, in percent of the cluster's use.
+                          format: double
+                          maximum: 100.0
+                          minimum: 0.0
+                          nullable: true
+                          type: number
+                      type: object
+                    description: Shares and limits of single users.
+                    type: object
+                  waitWeight:
+                    description: Weight of the time waited.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
               queryOtherJobs:
                 default: false
                 description: >-
                   Whether `qstat` lists other users' jobs. Their variables and arguments stay
                   hidden.
                 type: boolean
+              requeueAfterSilence:
+                description: >-
+                  Seconds after which the jobs of a silent node are queued again. **A node that
+                  is only cut off keeps running them, so a job can then run twice.** Left out, they
+                  wait for proof.
+                format: int64
+                maximum: 1000000000.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               resourcesDefault:
                 additionalProperties:
                   x-kubernetes-int-or-string: true
@@ -306,6 +602,11 @@ spec:
                   Whether jobs are started. If not, they are still accepted, and running jobs go
                   on.
                 type: boolean
+              serverName:
+                description: The name that ends the ids of new jobs. Defaults to `pbs`.
+                nullable: true
+                pattern: ^[A-Za-z][A-Za-z0-9.-]{0,63}$
+                type: string
               sharedPaths:
                 description: >-
                   Directories that are the same on every node (`$usecp`). Output goes straight to

@@ -3,7 +3,7 @@
 use jiff::{Timestamp, tz::TimeZone};
 use pbs_crds::Reason;
 use pbs_protocol::JobView;
-use pbs_syntax::{Duration, JobId, Join, Keep, ResourceList, Stream};
+use pbs_syntax::{Duration, Join, Keep, ResourceList, Stream};
 
 use super::{name, state};
 
@@ -73,7 +73,7 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
     let time =
         |at: Timestamp| at.to_zoned(zone.clone()).strftime("%a %b %e %H:%M:%S %Y").to_string();
     let submit_host = submission.as_ref().and_then(|submission| submission.host.as_ref());
-    let host = submit_host.map_or(JobId::SERVER, |host| host.as_str());
+    let host = submit_host.map_or(pbs_syntax::ServerName::DEFAULT, |host| host.as_str());
     let path = |stream| {
         let directory =
             options.work_dir.as_deref().unwrap_or(if job.owner == "guest" { "" } else { "$HOME" });
@@ -91,7 +91,7 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
     }
     list.add("job_state", state(job));
     list.add_some("queue", status.queue.as_ref().or(options.queue.as_ref()));
-    list.add("server", JobId::SERVER);
+    list.add("server", pbs_syntax::ServerName::DEFAULT);
     list.add_some("Account_Name", options.account.as_ref());
     list.add("Checkpoint", "u");
     list.add("ctime", time(job.created_at));

@@ -68,7 +68,13 @@ async fn show_jobs(args: &Args, route: Route) -> Result<(), Failure> {
     }
     selectors.extend(args.operands.is_empty().then_some(Selector::All));
     let owners = args.owners.iter().map(|owner| local_part(owner).to_owned()).collect();
-    let query = JobQuery { selectors, owners, elements: args.elements, full: args.full };
+    let query = JobQuery {
+        selectors,
+        owners,
+        elements: args.elements,
+        full: args.full,
+        ..JobQuery::default()
+    };
     let (jobs, refused) =
         route.server().await?.list(async |server| server.jobs(query.clone()).await).await?;
     refusals.extend(refused);
@@ -109,6 +115,8 @@ fn state(job: &JobView) -> char {
     match job.status.phase {
         None | Some(Phase::Queued) => 'Q',
         Some(Phase::Held) => 'H',
+        Some(Phase::Waiting) => 'W',
+        Some(Phase::Suspended) => 'S',
         Some(Phase::Running) => 'R',
         Some(Phase::Exiting) => 'E',
         Some(Phase::Succeeded | Phase::Failed | Phase::Cancelled) => 'C',

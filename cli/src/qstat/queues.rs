@@ -2,7 +2,6 @@
 
 use pbs_crds::JobCounts;
 use pbs_protocol::QueueView;
-use pbs_syntax::JobId;
 
 use super::full::Attributes;
 
@@ -15,7 +14,7 @@ pub fn limits(queues: &[QueueView]) -> String {
         "\nserver: {}\n\n\
          Queue            Memory CPU Time Walltime Node  Run Que Lm  State\n\
          ---------------- ------ -------- -------- ----  --- --- --  -----\n",
-        JobId::SERVER
+        pbs_syntax::ServerName::DEFAULT
     );
     let mut all = JobCounts::default();
     for QueueView { name, spec, jobs } in queues {
@@ -26,7 +25,7 @@ pub fn limits(queues: &[QueueView]) -> String {
             (most("mem", "  --  "), most("cput", "   --   "), most("walltime", "   --   "));
         let (nodes, running, waiting) =
             (most("nodect", "  -- "), jobs.running, jobs.queued + jobs.held);
-        let limit = spec.max_running.map_or("--".to_owned(), |limit| limit.to_string());
+        let limit = spec.caps.max_running.map_or("--".to_owned(), |limit| limit.to_string());
         let (enabled, started) =
             (if spec.enabled { 'E' } else { 'D' }, if spec.started { 'R' } else { 'S' });
         text += &format!(
@@ -49,8 +48,8 @@ pub fn counts(queues: &[QueueView]) -> String {
     let row = |QueueView { name, spec, jobs }: &QueueView| {
         let [enabled, started] =
             [spec.enabled, spec.started].map(|flag| if flag { "yes" } else { "no" });
-        let (limit, total, JobCounts { queued, held, running, completed }) =
-            (spec.max_running.unwrap_or(0), total(jobs), jobs);
+        let (limit, total, JobCounts { queued, held, running, completed, .. }) =
+            (spec.caps.max_running.unwrap_or(0), total(jobs), jobs);
         format!(
             "{name:<16} {limit:>5} {total:>6} {enabled:>5} {started:>5} {queued:>5} {running:>5} {held:>5}     0     0     0 E {completed:>5}\n"
         )
@@ -59,14 +58,14 @@ pub fn counts(queues: &[QueueView]) -> String {
 }
 
 pub fn full(QueueView { name, spec, jobs }: &QueueView) -> String {
-    let JobCounts { queued, held, running, completed } = jobs;
+    let JobCounts { queued, held, running, completed, .. } = jobs;
     let mut list = Attributes::under(format!("Queue: {name}"));
     list.add("queue_type", "Execution");
     list.add_some("Priority", Some(spec.priority).filter(|priority| *priority != 0));
-    list.add_some("max_queuable", spec.max_queuable);
+    list.add_some("max_queuable", spec.caps.max_queuable);
     list.add("total_jobs", total(jobs));
     list.add("state_count", format!("Transit:0 Queued:{queued} Held:{held} Waiting:0 Running:{running} Exiting:0 Complete:{completed} "));
-    list.add_some("max_running", spec.max_running);
+    list.add_some("max_running", spec.caps.max_running);
     for (label, acl) in [
         ("acl_hosts", &spec.acl_hosts),
         ("acl_users", &spec.acl_users),

@@ -1,7 +1,6 @@
 //! The two tables of jobs.
 
 use pbs_protocol::JobView;
-use pbs_syntax::JobId;
 
 use super::{name, queue, state};
 
@@ -35,7 +34,7 @@ pub fn wide(jobs: &[JobView], with_nodes: bool) -> String {
         "\n{}: \n{:82}Req'd       Req'd       Elap\n\
          Job ID                  Username    Queue    Jobname          SessID  NDS   TSK   Memory      Time    S   Time\n\
          ----------------------- ----------- -------- ---------------- ------ ----- ------ --------- --------- - ---------\n",
-        JobId::SERVER,
+        pbs_syntax::ServerName::DEFAULT,
         ""
     );
     for job in jobs {

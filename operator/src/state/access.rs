@@ -24,7 +24,7 @@ pub struct Rights<'a> {
     pub guest_of: Option<&'a str>,
     /// The caller's node and uid there.
     pub origin: Option<(&'a NodeName, u32)>,
-    role: Role,
+    pub role: Role,
     /// Root on a submit host, who could become any user there.
     is_anyone: bool,
     sees_all_jobs: bool,

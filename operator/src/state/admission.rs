@@ -163,7 +163,7 @@ impl State {
             self.creating.values().filter(|job| job.queue == name).map(|job| job.elements);
         let present =
             self.counts.get(&name).map_or(0, |counts| counts.unfinished()) + creating.sum::<u64>();
-        match queue.max_queuable.map(u64::from) {
+        match queue.caps.max_queuable.map(u64::from) {
             Some(limit) if elements > limit => Err(ErrorCode::BadArray.because(format!(
                 "the job has {elements} elements and queue {name} holds at most {limit}; split it, or pick another queue"
             ))),

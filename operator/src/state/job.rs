@@ -224,11 +224,15 @@ impl Job {
     }
 
     pub fn id(&self) -> JobId {
-        JobId { number: self.number, part: if self.is_array() { Part::Array } else { Part::Job } }
+        JobId {
+            number: self.number,
+            part: if self.is_array() { Part::Array } else { Part::Job },
+            server: pbs_syntax::ServerName::or_default(""),
+        }
     }
 
     pub fn id_of(&self, index: Option<u32>) -> JobId {
-        index.map_or(self.id(), |index| JobId { number: self.number, part: Part::Element(index) })
+        index.map_or(self.id(), |index| JobId { part: Part::Element(index), ..self.id() })
     }
 
     pub fn owner(&self) -> &str {
@@ -290,6 +294,7 @@ impl Job {
         JobCounts {
             queued: waiting - held,
             held,
+            waiting: 0,
             running,
             completed: self.indices().len().saturating_sub(waiting + running),
         }

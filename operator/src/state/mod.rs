@@ -4,15 +4,19 @@
 //! date, schedules, and returns the writes that the API server must see.
 
 mod access;
+pub mod accounting;
 mod admission;
 mod ballast;
 mod cancellation;
+pub mod configuration;
+mod control;
 mod dependencies;
 mod files;
 mod guests;
 mod job;
 mod mail;
 mod nodes;
+pub mod overview;
 mod pods;
 mod retention;
 mod runs;
@@ -33,6 +37,7 @@ use std::{
 
 pub use access::Caller;
 pub use admission::{Guard, Secret};
+pub use control::Changes;
 pub use files::{Place, Reach};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -141,6 +146,8 @@ pub struct State {
     writes_in_flight: usize,
     lazy_cursor: Option<JobNumber>,
     summaries: summaries::Summaries,
+    overview: overview::Overview,
+    accounts: accounting::Accounts,
     effects: Vec<Effect>,
 }
 
@@ -246,7 +253,7 @@ impl State {
             Some(queue) => {
                 let books = self.cluster.queues.entry(name.clone()).or_default();
                 (books.started, books.max_running) =
-                    (queue.spec.started, queue.spec.max_running.map(u64::from));
+                    (queue.spec.started, queue.spec.caps.max_running.map(u64::from));
                 self.queues.insert(name, queue);
             }
             None => {
@@ -308,7 +315,8 @@ impl State {
             self.unfinished.insert(number, uid);
             self.outside.extend(is_outside.then_some(uid));
         }
-        if has_made_room && self.queues.values().any(|queue| queue.spec.max_queuable.is_some()) {
+        if has_made_room && self.queues.values().any(|queue| queue.spec.caps.max_queuable.is_some())
+        {
             self.reconsider_outside();
         }
         let Some(job) = self.jobs.get_mut(&uid) else { return };

@@ -115,7 +115,7 @@ impl NodeEntry {
 }
 
 pub fn deleted() -> Stop {
-    Stop { cause: Cause::Cancelled, message: "its PbsJob was deleted".to_owned() }
+    Stop { kill_delay: None, cause: Cause::Cancelled, message: "its PbsJob was deleted".to_owned() }
 }
 
 impl State {

@@ -92,15 +92,19 @@ impl Run {
 
     /// A run is on all its nodes or on none, so its end on one ends it on the others.
     pub fn reason_to_stop(&self) -> Option<Stop> {
-        let cancelled =
-            self.status.cancelled.clone().map(|message| Stop { cause: Cause::Cancelled, message });
+        let cancelled = self.status.cancelled.clone().map(|message| Stop {
+            kill_delay: None,
+            cause: Cause::Cancelled,
+            message,
+        });
         cancelled.or(self.order.clone()).or_else(|| {
             let (node, outcome) = self.outcomes().next()?;
             Some(match outcome.cause {
                 cause @ (Cause::Memory | Cause::CpuTime | Cause::Walltime) => {
-                    Stop { cause, message: outcome.message.clone() }
+                    Stop { kill_delay: None, cause, message: outcome.message.clone() }
                 }
                 _ => Stop {
+                    kill_delay: None,
                     cause: Cause::Lost,
                     message: format!("the job lost its place on {node}: {}", outcome.message),
                 },
@@ -218,6 +222,7 @@ impl State {
             RunStatus { attempt: id.attempt, index, started_at: self.now, nodes, cancelled: None };
         job.runs.insert(id.attempt, Run { status, peers: None, order: None });
         job.must_write = true;
+        self.overview.run_booked(job, self.now);
         self.touch(uid);
     }
 
@@ -334,6 +339,7 @@ impl State {
             .filter(|limit| used >= *limit)
         {
             run.order.get_or_insert(Stop {
+                kill_delay: None,
                 cause: Cause::CpuTime,
                 message: format!("cput {} exceeded limit {}", used.0, limit.0),
             });
@@ -391,7 +397,9 @@ impl State {
             at: self.now,
         });
         let is_rerunnable = job.options.rerunnable != Some(false) && !job.options.interactive;
-        match run.verdict(is_rerunnable, self.now).or(given_up) {
+        let verdict = run.verdict(is_rerunnable, self.now).or(given_up);
+        self.overview.run_ended(job, &run, verdict.as_ref());
+        match verdict {
             None => job.requeue(&run),
             Some(ending) => {
                 job.account_for(&run);
@@ -405,7 +413,7 @@ impl State {
     pub(super) fn preempt(&mut self, id: RunId, cause: String) {
         if let Some(run) = self.jobs.get_mut(&id.job).and_then(|job| job.runs.get_mut(&id.attempt))
         {
-            run.order = Some(Stop { cause: Cause::Preempted, message: cause });
+            run.order = Some(Stop { kill_delay: None, cause: Cause::Preempted, message: cause });
             self.advance(id);
         }
     }

@@ -89,6 +89,9 @@ impl Match {
             node_count: *node_count,
             cores: *cores,
             session,
+            group: self.whole.group.clone(),
+            holds: Default::default(),
+            outlook: None,
         }
     }
 }
@@ -220,8 +223,27 @@ impl State {
                 node_count: request.map_or(0, |request| request.node_count()),
                 cores: request.map_or(0, |request| request.cores()),
                 session,
+                group: job.owner().to_owned(),
+                holds: Default::default(),
+                outlook: None,
             },
         }
+    }
+
+    pub fn query_server(&self, caller: &Caller) -> Answer<pbs_protocol::ServerView> {
+        self.authorise(caller)?;
+        let mut jobs = pbs_crds::JobCounts::default();
+        self.counts.values().for_each(|counts| jobs.combine(counts, u64::saturating_add));
+        Ok(pbs_protocol::ServerView {
+            spec: self.settings.clone(),
+            status: self
+                .server
+                .as_ref()
+                .and_then(|server| server.status.clone())
+                .unwrap_or_default(),
+            jobs,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+        })
     }
 
     pub fn query_queues(&self, caller: &Caller) -> Answer<Vec<QueueView>> {

@@ -1,0 +1,13 @@
+//! `doctor`.
+
+use crate::{Failure, server::Route};
+
+/// Check the installation, layer by layer
+#[derive(clap::Parser)]
+#[command(version)]
+pub struct Args {}
+
+/// `name` is what the command was called as. Returns its exit code.
+pub async fn run(name: &str, _args: Args, _route: Route) -> Result<u8, Failure> {
+    Err(pbs_syntax::ErrorCode::InvalidRequest.because(format!("{name} is not built")).into())
+}

@@ -1,0 +1,1 @@
+//! Torque's attributes, and the fields that stand for them.

@@ -1,0 +1,4 @@
+//! The accounting records of the jobs in memory.
+
+#[derive(Default)]
+pub struct Accounts {}

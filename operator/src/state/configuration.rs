@@ -1,0 +1,1 @@
+//! Who may change the server, its queues and its nodes.
