@@ -8,23 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use clap::Parser;
-use pbs_cli::Route;
+use clap::{CommandFactory, FromArgMatches, Parser};
+use pbs_cli::{Command, Route};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// A Torque-compatible batch system for Kubernetes
 #[derive(Parser)]
-#[command(
-    version,
-    after_help = "\
-Job commands (all but logs also answer to a link of their name):
-  qsub      Submit a job
-  qstat     Show jobs or queues
-  qdel      End jobs
-  pbsnodes  Show nodes; also qnodes
-  pbsdsh    Inside a job: run a program on its slots; also pbs_tmrsh
-  logs      Print a job's output"
-)]
+#[command(version, after_help = "The PBS commands also answer to a link of their name.")]
 enum Role {
     /// Run the examples in a sandbox
     Demo,
@@ -46,6 +36,11 @@ enum Role {
     Image(pbs_sandbox::Image),
     /// Bring the cluster's resource definitions up to this version
     ApplyDefinitions,
+    /// Write manual pages, and completions for bash, zsh and fish
+    Manuals {
+        /// Such as /usr/local/share or ~/.local/share
+        directory: PathBuf,
+    },
     /// Started by the node agent
     #[command(hide = true)]
     Supervisor { keeper: Option<PathBuf> },
@@ -68,17 +63,22 @@ fn main() -> ExitCode {
             .unwrap_or_default()
             .to_string_lossy()
             .into_owned();
-        if pbs_cli::is_command(&name) {
-            return pbs_cli::run(&name, args.split_off(position + 1), route);
+        if let Some(command) = Command::named(&name) {
+            return command.run(args.split_off(position + 1), route);
         }
     }
-    run(Role::parse_from(args)).map_or_else(
+    let role = Role::from_arg_matches(&program().get_matches_from(args));
+    run(role.unwrap_or_else(|error| error.exit())).map_or_else(
         |error| {
             eprintln!("kube-pbs: {error:#}");
             ExitCode::FAILURE
         },
         ExitCode::from,
     )
+}
+
+fn program() -> clap::Command {
+    Role::command().subcommands(Command::definitions())
 }
 
 fn run(role: Role) -> Result<u8> {
@@ -90,6 +90,8 @@ fn run(role: Role) -> Result<u8> {
         Role::CleanHost { places, kill_jobs } => pbs_node_agent::clean_host(&places, kill_jobs)?,
         Role::Image(image) => image.build()?,
         Role::ApplyDefinitions => serve(pbs_operator::apply_definitions())?,
+        Role::Manuals { directory } => pbs_cli::write_manuals(program(), &directory)
+            .with_context(|| format!("cannot write to {}", directory.display()))?,
         Role::Supervisor { keeper } => pbs_supervisor::spawner::serve(keeper.as_deref())?,
         Role::Keeper { directory } => pbs_supervisor::keeper::keep(&directory)?,
         Role::Idle => serve(async {

@@ -29,7 +29,7 @@ pub struct Args {
     job: String,
 }
 
-pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
+pub async fn run(_: &str, args: Args, route: Route) -> Result<u8, Failure> {
     let server = route.server_in(args.namespace.clone()).await?;
     let id = match args.job.parse() {
         Ok(id) => id,
@@ -57,7 +57,7 @@ pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
             Some(phase) if args.follow && !phase.is_final() => {
                 tokio::time::sleep(FOLLOW_INTERVAL).await
             }
-            Some(Phase::Succeeded | Phase::Running) | None => return Ok(()),
+            Some(Phase::Succeeded | Phase::Running) | None => return Ok(0),
             Some(phase) => {
                 // Silence would leave the reader guessing.
                 if offsets.iter().all(|(_, offset)| *offset == 0) {
@@ -67,7 +67,7 @@ pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
                         job.status.comment.unwrap_or_default()
                     )?;
                 }
-                return Ok(());
+                return Ok(0);
             }
         }
     }

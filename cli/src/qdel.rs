@@ -17,7 +17,7 @@ pub struct Args {
     jobs: Vec<String>,
 }
 
-pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
+pub async fn run(_: &str, args: Args, route: Route) -> Result<u8, Failure> {
     let is_all = args.jobs.iter().any(|job| job.eq_ignore_ascii_case("all"));
     if is_all && args.indices.is_some() {
         return Err(ErrorCode::Usage.because("-t needs the id of an array, not all").into());
@@ -36,5 +36,5 @@ pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
             route.server().await?.call(async |server| server.cancel(cancel.clone()).await).await?,
         );
     }
-    finish("", refusals)
+    finish("", refusals).map(|()| 0)
 }

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use clap::{ValueHint, arg};
 use pbs_crds::{PbsJob, PbsJobSpec, Phase};
 use pbs_protocol::{Selector, Submit};
 use pbs_syntax::{
@@ -22,42 +23,19 @@ use crate::{
     server::{Route, Server},
 };
 
-const HELP: &str = "\
-Submit a job
-
-Usage: qsub [OPTIONS] [SCRIPT]            the script is read from standard input if left out
-       qsub [OPTIONS] -- PROGRAM [ARG]...  runs a program with no shell
-
-Options may also stand in the script, on #PBS lines before its first command.
-  -l LIST     resources: nodes=2:ppn=8, select=, procs=, ncpus=, mem=, pmem=, walltime=, cput=, ...
-  -L TASKS    tasks=N[:lprocs=N][:memory=SIZE]
-  -n          use whole nodes
-  -q QUEUE    queue
-  -N NAME     job name
-  -t, -J RANGE[%LIMIT]   run as an array, such as 1-100%10
-  -o, -e PATH where standard output and error go
-  -j oe|eo    join them into one file
-  -k o|e|oe   write them in the home directory
-  -d DIR      start in DIR instead of the home directory
-  -w DIR      set $PBS_O_WORKDIR
-  -S SHELL    login shell that starts the script
-  -F ARGS     arguments for the script
-  -v LIST     pass variables: NAME=value or NAME
-  -V          pass the whole environment
-  -p NUMBER   priority, -1024 to 1023
-  -A ACCOUNT, -P PROJECT
-  -r y|n      whether the job may be run again
-  -K SECONDS  time between SIGTERM and SIGKILL
-  -W depend=afterok:ID | group_list=GROUP | umask=022
-  -W stagein=PATH@HOST:PATH, -W stageout=PATH@HOST:PATH   copy files before and after the job
-  -m a|b|e|f|n, -M ADDRESSES   when to send mail, and to whom
-  -I [-x COMMAND]   an interactive shell, or COMMAND, on a terminal
-  -W block=true   wait for the job, and exit with its status
-  -C PREFIX   start of directive lines
-  -z          do not print the job's id
-  --dry-run   print the job as a PbsJob manifest; needs no cluster
-  --help, --version
-";
+pub fn definition() -> clap::Command {
+    crate::job_options::with_options(clap::Command::default(), |_| true)
+        .about("Submit a job")
+        .override_usage("qsub [OPTIONS] [SCRIPT]\n       qsub [OPTIONS] -- PROGRAM [ARG]...")
+        .args([
+            arg!(--"dry-run" "Print the job as a PbsJob manifest; needs no cluster"),
+            arg!([SCRIPT] "Read from standard input if left out").value_hint(ValueHint::FilePath),
+        ])
+        .after_help(
+            "Options may also stand in the script, on #PBS lines before its first command. \
+             A PROGRAM runs with no shell.",
+        )
+}
 
 /// Passed to the job as `PBS_O_<name>`.
 const ORIGINALS: [&str; 7] = ["HOME", "LOGNAME", "PATH", "MAIL", "SHELL", "TZ", "LANG"];
@@ -74,13 +52,6 @@ fn text(what: &str, value: OsString) -> Result<String, Refusal> {
 pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
     let words =
         words.into_iter().map(|word| text("an argument", word)).collect::<Result<Vec<_>, _>>()?;
-    match words.first().map(String::as_str) {
-        Some("--help") => return print(HELP),
-        Some("--version") => {
-            return print(&format!("Version: {}\n", env!("CARGO_PKG_VERSION")));
-        }
-        _ => {}
-    }
     let mut args = QsubArgs::from_command_line(words.clone())?;
     // The operator finds the script's warnings by itself, but it never sees the command line.
     let from_command_line = args.warnings.clone();

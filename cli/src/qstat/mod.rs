@@ -1,6 +1,6 @@
 //! `qstat`. Scripts parse its output, so the layouts are Torque's to the column.
 
-mod full;
+pub mod full;
 mod queues;
 mod tables;
 #[cfg(test)]
@@ -46,12 +46,13 @@ fn local_part(name: &str) -> &str {
     name.split('@').next().unwrap_or(name)
 }
 
-pub async fn run(args: Args, route: Route) -> Result<(), Failure> {
+pub async fn run(_: &str, args: Args, route: Route) -> Result<u8, Failure> {
     if args.limits || args.counts {
         show_queues(&args, route).await
     } else {
         show_jobs(&args, route).await
     }
+    .map(|()| 0)
 }
 
 async fn show_jobs(args: &Args, route: Route) -> Result<(), Failure> {

@@ -1,0 +1,65 @@
+//! The help for the options of `qsub` and `qalter`. [`pbs_syntax::QsubArgs`] reads them.
+
+use clap::{Arg, ArgAction, arg};
+
+/// Each option's letter, the name of its value if it takes one, and its meaning.
+const OPTIONS: &[(&str, &str, &str)] = &[
+    ("l", "LIST", "Resources: nodes=2:ppn=8, select=, procs=, ncpus=, mem=, pmem=, walltime=, ..."),
+    ("L", "TASKS", "Resources by task: tasks=N[:lprocs=N][:memory=SIZE]"),
+    ("n", "", "Use whole nodes"),
+    ("q", "QUEUE", "Queue"),
+    ("N", "NAME", "Job name"),
+    ("t", "RANGE", "Run as an array, such as 1-100, or 1-100%10 for ten at a time"),
+    ("J", "RANGE", "The same as -t"),
+    ("a", "DATE", "Earliest start, in local time: [[[[CC]YY]MM]DD]hhmm[.SS]"),
+    ("h", "", "Hold the job until qrls"),
+    ("o", "PATH", "Where standard output goes"),
+    ("e", "PATH", "Where standard error goes"),
+    ("j", "oe|eo|n", "Join both in the output file, or in the error file"),
+    ("k", "o|e|oe|n", "Write these streams in the home directory"),
+    ("d", "DIR", "Start in DIR instead of the home directory"),
+    ("w", "DIR", "Set $PBS_O_WORKDIR"),
+    ("S", "SHELL", "Login shell that starts the script"),
+    ("F", "ARGS", "Arguments for the script"),
+    ("v", "LIST", "Pass variables: NAME=value, or NAME for its present value"),
+    ("V", "", "Pass the whole environment"),
+    ("p", "NUMBER", "Priority, -1024 to 1023"),
+    ("A", "ACCOUNT", "Account to charge"),
+    ("P", "PROJECT", "Project"),
+    ("u", "USER", "User to run as, who must be you"),
+    ("r", "y|n", "Whether the job may be run again"),
+    ("K", "SECONDS", "Time between SIGTERM and SIGKILL"),
+    ("m", "POINTS", "Mail on abort (a), begin (b), end (e) or failure (f), or never (n)"),
+    ("M", "ADDRESSES", "Whom to mail"),
+    (
+        "W",
+        "KEY=VALUE",
+        "depend=afterok:ID, group_list=GROUP, umask=022, stagein= or stageout=PATH@HOST:PATH; \
+         block=true waits for the job and exits with its status",
+    ),
+    ("I", "", "Run a shell on a terminal"),
+    ("x", "", "With -I: the operand is a command to run"),
+    ("C", "PREFIX", "Start of directive lines"),
+    ("b", "SECONDS", "Keep trying to reach the server for this long"),
+    ("z", "", "Do not print the job's id"),
+];
+
+/// Adds the options whose letters are `wanted`. `-h` and `-V` are Torque's, so clap's go.
+pub fn with_options(command: clap::Command, wanted: impl Fn(char) -> bool) -> clap::Command {
+    let describe = |&(id, value, help): &(&'static str, &'static str, &'static str)| {
+        let option = Arg::new(id).short(id.chars().find(|letter| wanted(*letter))?).help(help);
+        Some(match value {
+            "" => option.action(ArgAction::SetTrue),
+            _ => option.action(ArgAction::Append).value_name(value),
+        })
+    };
+    long_help_only(command.args(OPTIONS.iter().filter_map(describe)))
+}
+
+/// For a command in which `-h` or `-V` has a meaning of its own.
+pub fn long_help_only(command: clap::Command) -> clap::Command {
+    command.disable_help_flag(true).disable_version_flag(true).args([
+        arg!(--help "Print help").action(ArgAction::Help).display_order(999),
+        arg!(--version "Print version").action(ArgAction::Version).display_order(999),
+    ])
+}

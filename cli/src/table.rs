@@ -1,0 +1,199 @@
+//! Every command, once. Dispatch, help, manual pages and completions all come from here.
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    iter,
+    process::{self, ExitCode},
+};
+
+use clap::{CommandFactory, FromArgMatches, error::ErrorKind};
+use pbs_syntax::{ErrorCode, Refusal};
+
+use crate::{
+    Failure, Route, dashboard, doctor, import, logs, pbsnodes, qdel, qmgr, qstat, qsub, report,
+    simulate, submit_host, switches, tasks, tracejob,
+};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// A subcommand of `kube-pbs`. Those in [`pbs_protocol::COMMANDS`] are also links to it.
+pub struct Command {
+    name: &'static str,
+    definition: fn() -> clap::Command,
+    run: fn(&Command, Vec<OsString>, Route) -> Result<u8, Failure>,
+    exits: Exits,
+}
+
+/// Torque's commands disagree on how to exit.
+#[derive(Clone, Copy)]
+enum Exits {
+    /// With the low byte of the error's number, or 2 for a mistake of usage.
+    ByError,
+    Fixed {
+        usage: u8,
+        failure: u8,
+        unreachable: u8,
+    },
+}
+
+const SWITCH: Exits = Exits::Fixed { usage: 1, failure: 2, unreachable: 2 };
+const QMGR: Exits = Exits::Fixed { usage: 1, failure: 2, unreachable: 3 };
+const ONE: Exits = Exits::Fixed { usage: 1, failure: 1, unreachable: 1 };
+const AS_SSH: Exits = Exits::Fixed { usage: 255, failure: 255, unreachable: 255 };
+
+/// The command whose module has `Args` and `run(name, args, route)`.
+macro_rules! command {
+    ($name:literal, $($module:ident)::+) => {
+        Command::new($name, $($module)::+::Args::command, |command, words, route| {
+            block_on($($module)::+::run(command.name, command.parse(words), route))
+        })
+    };
+}
+
+static COMMANDS: &[Command] = &[
+    Command::new("qsub", qsub::definition, |command, words, route| {
+        command.answer_help(&words);
+        block_on(qsub::run(words, route))
+    }),
+    command!("qstat", qstat),
+    command!("qdel", qdel),
+    command!("logs", logs),
+    command!("tracejob", tracejob).exiting(ONE),
+    // These talk only to the job's supervisors, and MPI start-up waits for them: no runtime.
+    Command::new("pbsdsh", tasks::Pbsdsh::command, |command, words, _| {
+        Ok(tasks::pbsdsh(&command.parse(words))?)
+    })
+    .exiting(ONE),
+    Command::new("pbs_tmrsh", tasks::tmrsh_definition, |command, words, _| {
+        command.answer_help(&words);
+        Ok(tasks::tmrsh(&words)?)
+    })
+    .exiting(AS_SSH),
+    Command::new("ssh", hidden, stand_in).exiting(AS_SSH),
+    Command::new("rsh", hidden, stand_in).exiting(AS_SSH),
+    Command::new("pbsnodes", pbsnodes::Args::command, nodes).exiting(ONE),
+    Command::new("qnodes", || pbsnodes::Args::command().about("The same as pbsnodes"), nodes)
+        .exiting(ONE),
+    command!("qmgr", qmgr).exiting(QMGR),
+    Command::new("qstart", || switch_definition("Let queues start jobs"), switch).exiting(SWITCH),
+    Command::new("qstop", || switch_definition("Keep queues from starting jobs"), switch)
+        .exiting(SWITCH),
+    Command::new("qenable", || switch_definition("Let queues accept jobs"), switch).exiting(SWITCH),
+    Command::new("qdisable", || switch_definition("Keep queues from accepting jobs"), switch)
+        .exiting(SWITCH),
+    Command::new("qterm", || switch_definition("Stop scheduling"), switch).exiting(SWITCH),
+    command!("import", import),
+    command!("submit-host", submit_host),
+    command!("dashboard", dashboard),
+    command!("report", report),
+    command!("doctor", doctor),
+    command!("simulate", simulate),
+];
+
+fn hidden() -> clap::Command {
+    clap::Command::default().hide(true)
+}
+
+fn stand_in(command: &Command, words: Vec<OsString>, _: Route) -> Result<u8, Failure> {
+    Ok(tasks::stand_in(command.name, &words)?)
+}
+
+fn nodes(command: &Command, words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
+    block_on(pbsnodes::run(command.parse(words), route)).map(|()| 0)
+}
+
+fn switch_definition(about: &'static str) -> clap::Command {
+    switches::Args::command().about(about)
+}
+
+fn switch(command: &Command, words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
+    block_on(switches::run(command.name, command.parse(words), route))
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+impl Command {
+    const fn new(
+        name: &'static str,
+        definition: fn() -> clap::Command,
+        run: fn(&Self, Vec<OsString>, Route) -> Result<u8, Failure>,
+    ) -> Self {
+        Self { name, definition, run, exits: Exits::ByError }
+    }
+
+    const fn exiting(self, exits: Exits) -> Self {
+        Self { exits, ..self }
+    }
+
+    pub fn named(name: &str) -> Option<&'static Self> {
+        COMMANDS.iter().find(|command| command.name == name)
+    }
+
+    /// Each as a subcommand of `kube-pbs`.
+    pub fn definitions() -> impl Iterator<Item = clap::Command> {
+        COMMANDS.iter().map(Self::definition).filter(|definition| !definition.is_hide_set())
+    }
+
+    fn definition(&self) -> clap::Command {
+        (self.definition)().name(self.name).version(VERSION)
+    }
+
+    pub fn run(&self, words: Vec<OsString>, route: Route) -> ExitCode {
+        let refusals = match (self.run)(self, words, route) {
+            Ok(code) => return code.into(),
+            Err(Failure(refusals)) => refusals,
+        };
+        for refusal in &refusals {
+            let _ = writeln!(io::stderr(), "{}: {}", self.name, self.complaint(refusal));
+        }
+        refusals.first().map_or(0, |refusal| self.exit_code(refusal.code)).into()
+    }
+
+    /// Exits after printing the help, the version or a mistake of usage.
+    fn parse<T: FromArgMatches>(&self, words: Vec<OsString>) -> T {
+        let is_link = pbs_protocol::COMMANDS.contains(&self.name);
+        let called = if is_link { self.name.to_owned() } else { format!("kube-pbs {}", self.name) };
+        let words = iter::once(self.name.into()).chain(words);
+        let matches = self.definition().bin_name(called).try_get_matches_from(words);
+        let error = match matches.and_then(|matches| T::from_arg_matches(&matches)) {
+            Ok(args) => return args,
+            Err(error) => error,
+        };
+        let _ = match error.kind() {
+            ErrorKind::DisplayVersion => writeln!(io::stdout(), "Version: {VERSION}"),
+            _ => error.print(),
+        };
+        process::exit(if error.use_stderr() { self.exit_code(ErrorCode::Usage).into() } else { 0 })
+    }
+
+    /// For a command that reads its words itself.
+    fn answer_help(&self, words: &[OsString]) {
+        if let Some(word) = words.first().filter(|word| *word == "--help" || *word == "--version") {
+            self.parse::<()>(vec![word.clone()]);
+        }
+    }
+
+    fn exit_code(&self, code: ErrorCode) -> u8 {
+        match (self.exits, code) {
+            (Exits::ByError, _) => code.exit_code(),
+            (Exits::Fixed { usage, .. }, ErrorCode::Usage) => usage,
+            (Exits::Fixed { unreachable, .. }, ErrorCode::Unreachable) => unreachable,
+            (Exits::Fixed { failure, .. }, _) => failure,
+        }
+    }
+
+    /// Torque's wording, which differs from one command to the next.
+    fn complaint(&self, refusal: &Refusal) -> String {
+        match (self.name, refusal.code) {
+            ("qsub", code) if code.server_text().is_some() => {
+                format!("submit error ({})", refusal.torque_text())
+            }
+            ("qdel", ErrorCode::UnknownJob) => format!("nonexistent job id: {}", refusal.detail),
+            (_, ErrorCode::UnknownJob) => format!("Unknown Job Id Error {}", refusal.detail),
+            _ => refusal.torque_text(),
+        }
+    }
+}
