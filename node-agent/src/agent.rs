@@ -1,7 +1,7 @@
 //! The agent's main loop: the node's runs, and the orders that concern them.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     convert::Infallible,
     error::Error,
     io,
@@ -11,9 +11,9 @@ use std::{
 };
 
 use futures::future::OptionFuture;
-use pbs_protocol::{Hello, KnownRun, Launch, Order, Report};
-use pbs_supervisor::{Command, record};
-use pbs_syntax::{NodeName, RunId, RunState, Slice};
+use pbs_protocol::{Hello, KnownRun, Launch, Order, OutputChunk, Question, Report};
+use pbs_supervisor::record;
+use pbs_syntax::{Course, NodeName, RunId, RunState, Slice};
 use tokio::{
     net::TcpListener,
     sync::{mpsc, watch},
@@ -21,7 +21,7 @@ use tokio::{
 
 use crate::{
     host::{Host, decline},
-    run::Relay,
+    run::{Orders, Relay},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -29,6 +29,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// Longer than a kubelet takes a container for crashing, so the restart comes without delay.
 const STRANDED_AFTER: Duration = Duration::from_secs(15 * 60);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+const SILENT_TERMINAL_POLL: Duration = Duration::from_secs(1);
+const MOST_PENDING_SIGNALS: usize = 256;
 
 type Reports = mpsc::UnboundedSender<Report>;
 
@@ -36,12 +38,31 @@ struct Run {
     /// `None` if a crash left the run's record empty.
     slice: Option<Slice>,
     state: RunState,
-    command: watch::Sender<Option<Command>>,
+    orders: watch::Sender<Orders>,
+    signals: mpsc::Sender<i32>,
+    /// The number of the last course passed on that has the run use its cores.
+    claim: u32,
+}
+
+impl Run {
+    fn is_live(&self) -> bool {
+        !matches!(self.state, RunState::Ended(_))
+    }
+
+    /// Only its supervisor's word frees a run's cores, and not if an order to resume is on its way.
+    fn uses_cores(&self) -> bool {
+        match self.state {
+            RunState::Running { is_suspended: true, course, .. } => course < self.claim,
+            _ => self.is_live(),
+        }
+    }
 }
 
 pub struct Agent {
     host: Arc<Host>,
     runs: HashMap<RunId, Run>,
+    /// Courses that wait for their run's cores to be free.
+    waiting: BTreeMap<RunId, Course>,
     states: mpsc::UnboundedReceiver<(RunId, RunState)>,
     state_sender: mpsc::UnboundedSender<(RunId, RunState)>,
 }
@@ -50,7 +71,8 @@ impl Agent {
     /// Takes over the runs that earlier agents left on the node.
     pub fn adopt(host: Arc<Host>) -> io::Result<Self> {
         let (state_sender, states) = mpsc::unbounded_channel();
-        let mut agent = Self { host, runs: HashMap::new(), states, state_sender };
+        let mut agent =
+            Self { host, runs: HashMap::new(), waiting: BTreeMap::new(), states, state_sender };
         for id in agent.host.spool.runs()? {
             let slice =
                 record::read(&agent.host.spool.run_directory(id))?.map(|(header, _)| header.slice);
@@ -62,14 +84,32 @@ impl Agent {
     fn follow(&mut self, id: RunId, slice: Option<Slice>, launch: Option<Launch>) {
         // With no other node to wait for, the order to start is not waited for either.
         let is_alone = launch.as_ref().is_some_and(|launch| launch.terms.slices.len() == 1);
-        let (sender, command) = watch::channel(is_alone.then(|| Command::Start(Vec::new())));
+        let (order_sender, orders) =
+            watch::channel(Orders { start: is_alone.then(Vec::new), ..Orders::default() });
+        let (signal_sender, signals) = mpsc::channel(MOST_PENDING_SIGNALS);
+        let first_slot = |slice: &Option<Slice>| slice.as_ref()?.cores.first();
+        let borrows_slot = self
+            .runs
+            .values()
+            .any(|run| run.is_live() && first_slot(&run.slice) == first_slot(&slice));
         slice.iter().for_each(|slice| self.host.fence_in(id, slice));
-        self.runs.insert(id, Run { slice, state: RunState::Preparing, command: sender });
+        self.runs.insert(
+            id,
+            Run {
+                slice,
+                state: RunState::Preparing,
+                orders: order_sender,
+                signals: signal_sender,
+                claim: 0,
+            },
+        );
         let states = self.state_sender.clone();
         let relay = Relay {
             id,
             host: self.host.clone(),
-            command,
+            orders,
+            signals,
+            borrows_slot,
             states,
             may_have_started: launch.is_none(),
             is_reusable: launch.is_some(),
@@ -132,13 +172,50 @@ impl Agent {
                 Some(Ok(_)) = OptionFuture::from(ready.as_ref().map(TcpListener::accept)) => {}
                 Ok(()) = pods.changed() => reports.send(Report::Host(pods.borrow_and_update().clone()))?,
                 Some((id, state)) = self.states.recv() => {
-                    if let Some(run) = self.runs.get_mut(&id) {
-                        run.state = state.clone();
+                    if self.note(id, state.clone()) {
                         reports.send(Report::Run(id, state))?;
                     }
                 }
             }
         }
+    }
+
+    /// Takes a supervisor's word, and returns whether the run is still known.
+    fn note(&mut self, id: RunId, state: RunState) -> bool {
+        let Some(run) = self.runs.get_mut(&id) else { return false };
+        let used_cores = run.uses_cores();
+        run.state = state;
+        if used_cores && !run.uses_cores() {
+            self.host.neighbours().remove(id);
+            std::mem::take(&mut self.waiting)
+                .into_iter()
+                .for_each(|(id, course)| self.steer(id, course));
+        }
+        true
+    }
+
+    fn steer(&mut self, id: RunId, course: Course) {
+        let Some(run) = self.runs.get(&id).filter(|run| run.is_live()) else { return };
+        let known = self.waiting.get(&id).copied().or(run.orders.borrow().course);
+        if known.is_some_and(|known| known.number >= course.number) {
+            return;
+        }
+        let holder = run.slice.as_ref().and_then(|slice| self.holder_of(slice, id));
+        if !course.is_suspended && holder.is_some() {
+            self.waiting.insert(id, course);
+            return;
+        }
+        self.waiting.remove(&id);
+        let Some(run) = self.runs.get_mut(&id) else { return };
+        if !course.is_suspended {
+            run.claim = course.number;
+            run.slice
+                .iter()
+                .filter(|_| run.uses_cores())
+                .for_each(|slice| self.host.fence_in(id, slice));
+            self.host.tend();
+        }
+        run.orders.send_modify(|orders| orders.course = Some(course));
     }
 
     fn hello(&self) -> io::Result<Hello> {
@@ -158,10 +235,16 @@ impl Agent {
 
     fn carry_out(&mut self, order: Order, node: &NodeName, reports: &Reports) {
         match order {
-            Order::Welcome { .. } | Order::Steer(..) | Order::Signal(..) => {}
+            Order::Welcome { .. } => {}
+            Order::Steer(id, course) => self.steer(id, course),
+            Order::Signal(id, signal) => {
+                if self.runs.get(&id).is_some_and(|run| run.signals.try_send(signal).is_err()) {
+                    tracing::warn!(run = %id, signal, "the supervisor takes no more signals");
+                }
+            }
             Order::LimitMemory(limit) => self.host.neighbours().limit_memory(limit),
             Order::Prepare(launch) if self.runs.contains_key(&launch.run) => {}
-            Order::Prepare(launch) => match self.holder_of(&launch.slice) {
+            Order::Prepare(launch) => match self.holder_of(&launch.slice, launch.run) {
                 None => self.follow(launch.run, Some(launch.slice.clone()), Some(*launch)),
                 Some(holder) => {
                     let outcome =
@@ -169,11 +252,12 @@ impl Agent {
                     let _ = reports.send(Report::Run(launch.run, RunState::Ended(outcome)));
                 }
             },
-            Order::Start(id, peers) => self.command(id, Command::Start(peers.to_vec())),
+            Order::Start(id, peers) => self.tell(id, |orders| orders.start = Some(peers.to_vec())),
             Order::Examine(checks, scratch) => _ = self.host.checks.send_replace((checks, scratch)),
-            Order::Stop(id, stop) => self.command(id, Command::Stop(stop)),
+            // Nothing takes back an order to stop.
+            Order::Stop(id, stop) => self.tell(id, |orders| _ = orders.stop.get_or_insert(stop)),
             Order::Forget(id) => {
-                if self.runs.get(&id).is_some_and(|run| matches!(run.state, RunState::Ended(_))) {
+                if self.runs.get(&id).is_some_and(|run| !run.is_live()) {
                     self.runs.remove(&id);
                 }
             }
@@ -183,7 +267,15 @@ impl Agent {
             }
             Order::Ask { ticket, question } => {
                 let (host, node, reports) = (self.host.clone(), node.clone(), reports.clone());
+                let is_asleep = matches!(&*question, Question::Terminal { run, .. }
+                    if self.runs.get(run).is_some_and(|run| run.is_live() && !run.uses_cores()));
                 tokio::spawn(async move {
+                    // A suspended job's terminal is silent and takes no keys, but `qsub` must stay.
+                    if is_asleep {
+                        tokio::time::sleep(SILENT_TERMINAL_POLL).await;
+                        let reply = Ok(Some(OutputChunk { bytes: Vec::new() }));
+                        return reports.send(Report::Answer { ticket, reply }).is_ok();
+                    }
                     let reply =
                         tokio::time::timeout(ANSWER_TIMEOUT, host.answer(*question, &node)).await;
                     let reply = reply.unwrap_or_else(|_| {
@@ -196,22 +288,17 @@ impl Agent {
     }
 
     /// The node is the last judge of whether cores are free.
-    fn holder_of(&self, wanted: &Slice) -> Option<RunId> {
+    fn holder_of(&self, wanted: &Slice, by: RunId) -> Option<RunId> {
         let overlaps = |held: &Slice| {
             held.threads != wanted.threads || !held.cores.intersection(&wanted.cores).is_empty()
         };
-        let mut live = self.runs.iter().filter(|(_, run)| !matches!(run.state, RunState::Ended(_)));
-        live.find(|(_, run)| run.slice.as_ref().is_some_and(overlaps)).map(|(id, _)| *id)
+        let mut others = self.runs.iter().filter(|(id, run)| **id != by && run.uses_cores());
+        others.find(|(_, run)| run.slice.as_ref().is_some_and(overlaps)).map(|(id, _)| *id)
     }
 
-    fn command(&self, id: RunId, command: Command) {
-        // Nothing takes back an order to stop.
-        if let Some(run) = self
-            .runs
-            .get(&id)
-            .filter(|run| !matches!(*run.command.borrow(), Some(Command::Stop(_))))
-        {
-            run.command.send_replace(Some(command));
+    fn tell(&self, id: RunId, change: impl FnOnce(&mut Orders)) {
+        if let Some(run) = self.runs.get(&id) {
+            run.orders.send_modify(change);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use pbs_protocol::{JobContext, Launch};
 use pbs_supervisor::{Account, Pool, tasks::SECRET_VARIABLE};
 use pbs_syntax::{JobId, NodeName, Part};
@@ -29,6 +30,11 @@ pub fn of_job(job: &JobContext, account: &Account, node: &NodeName) -> Environme
     set(&mut env, "PBS_O_HOST", node);
     let passed = options.env.iter().filter(|(name, _)| !PER_JOB.contains(&name.as_str()));
     env.extend(passed.map(|(name, value)| (name.clone(), value.0.clone())));
+    let binary = options.binary_env.iter().filter(|(name, _)| !PER_JOB.contains(&name.as_str()));
+    for (name, bytes) in binary.filter_map(|(name, text)| Some((name, STANDARD.decode(text).ok()?)))
+    {
+        set(&mut env, name, String::from_utf8_lossy(&bytes));
+    }
 
     set(&mut env, "PBS_O_WORKDIR", options.work_dir.as_ref().unwrap_or(&home));
     set(&mut env, "PBS_O_QUEUE", queue);
@@ -48,6 +54,24 @@ pub fn of_job(job: &JobContext, account: &Account, node: &NodeName) -> Environme
     set(&mut env, "LOGNAME", &account.name);
     set(&mut env, "HOSTNAME", node);
     env
+}
+
+/// The exact values of the variables that `env` can hold only roughly. One that the batch system has
+/// set anew stays as it is, and one that it has put something in front of, as `PATH`, keeps that.
+pub fn exact_values(
+    job: &JobContext,
+    env: &Environment,
+) -> Result<BTreeMap<String, Vec<u8>>, String> {
+    let mut values = BTreeMap::new();
+    for (name, text) in &job.options.binary_env {
+        let bytes = STANDARD
+            .decode(text)
+            .map_err(|error| format!("binaryEnv.{name} is not base64: {error}"))?;
+        let front =
+            env.get(name).and_then(|value| value.strip_suffix(&*String::from_utf8_lossy(&bytes)));
+        values.extend(front.map(|front| (name.clone(), [front.as_bytes(), &bytes].concat())));
+    }
+    Ok(values)
 }
 
 /// Adds the variables that describe this run on this node.

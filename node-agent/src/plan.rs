@@ -8,7 +8,7 @@ use pbs_syntax::{Keep, NodeName, Outcome, Stream};
 
 use crate::{
     environment::{self, Environment},
-    host::{Host, decline},
+    host::{Host, decline, refuse},
     spool::private_directory,
 };
 
@@ -16,7 +16,7 @@ const DEFAULT_HOOK_TIMEOUT: u32 = 300;
 
 impl Host {
     /// The task for a launch, or the outcome of one that cannot be carried out.
-    pub async fn task(&self, launch: &Launch) -> Result<Task, Outcome> {
+    pub async fn task(&self, launch: &Launch, borrows_slot: bool) -> Result<Task, Outcome> {
         let Launch { run, job, slice, setup, .. } = launch;
         let (cpus, numa_nodes) = self
             .topology
@@ -44,6 +44,7 @@ impl Host {
             scratch,
             spools: program.streams.iter().flatten().any(|stream| stream.spool.is_some()),
             stages_out: launch.position == 0 && job.options.stage_out.is_some(),
+            borrows_slot,
         };
         let gpus = (0..).zip(&setup.gpu_devices);
         let denied_devices = gpus
@@ -131,6 +132,7 @@ impl Host {
             is_rerun: job.is_rerun,
             limits: terms.limits.clone(),
             kill_delay: terms.kill_delay,
+            binary_env: environment::exact_values(job, &env).map_err(refuse)?,
             account,
             exec,
             env,

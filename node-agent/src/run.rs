@@ -3,8 +3,8 @@
 use std::{fs, io, sync::Arc, time::Duration};
 
 use pbs_protocol::{Launch, Stage, Transfer};
-use pbs_supervisor::{CONTROL, Command, close_abandoned, line, record};
-use pbs_syntax::{Cause, Outcome, RunId, RunState};
+use pbs_supervisor::{CONTROL, Command, close_abandoned, line, record, tasks::Peers};
+use pbs_syntax::{Cause, Course, Outcome, RunId, RunState, Stop};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::UnixStream,
@@ -18,11 +18,36 @@ use crate::{
 
 const RETRY: Duration = Duration::from_secs(1);
 
+/// What a run has been told that is safe to repeat. Each stands until a newer one of its kind comes.
+#[derive(Clone, Default)]
+pub struct Orders {
+    pub start: Option<Peers>,
+    pub course: Option<Course>,
+    pub stop: Option<Stop>,
+}
+
+impl Orders {
+    fn commands(self) -> Vec<Command> {
+        match self.stop {
+            Some(stop) => vec![Command::Stop(stop)],
+            None => self
+                .course
+                .map(Command::Steer)
+                .into_iter()
+                .chain(self.start.map(Command::Start))
+                .collect(),
+        }
+    }
+}
+
 pub struct Relay {
     pub id: RunId,
     pub host: Arc<Host>,
-    /// The latest command for the supervisor. It closes when the run may be forgotten.
-    pub command: watch::Receiver<Option<Command>>,
+    /// It closes when the run may be forgotten.
+    pub orders: watch::Receiver<Orders>,
+    pub signals: mpsc::Receiver<i32>,
+    /// See [`record::Header::borrows_slot`].
+    pub borrows_slot: bool,
     pub states: mpsc::UnboundedSender<(RunId, RunState)>,
     /// False until a command has gone out, unless the run is an earlier agent's.
     pub may_have_started: bool,
@@ -42,7 +67,7 @@ impl Relay {
         }
         self.host.neighbours().remove(self.id);
         let _ = self.states.send((self.id, RunState::Ended(outcome)));
-        while self.command.changed().await.is_ok() {}
+        while self.orders.changed().await.is_ok() {}
         let _ = fs::remove_dir_all(self.host.spool.run_directory(self.id));
         if let Some(supervisor) = supervisor.filter(|_| self.is_reusable) {
             self.host.spawner.offer(supervisor).await;
@@ -132,7 +157,7 @@ impl Relay {
 
     async fn spawn(&mut self, launch: Launch) -> Result<UnixStream, Outcome> {
         let plan = async {
-            let task = self.host.task(&launch).await?;
+            let task = self.host.task(&launch, self.borrows_slot).await?;
             let stages_in = launch.position == 0 && launch.job.options.stage_in.is_some();
             let stage_in = stages_in
                 .then(|| self.host.operator.transfer(Transfer { run: self.id, stage: Stage::In }));
@@ -143,7 +168,7 @@ impl Relay {
         };
         let task = tokio::select! {
             task = plan => task?,
-            _ = self.command.wait_for(|command| matches!(command, Some(Command::Stop(_)))) => {
+            _ = self.orders.wait_for(|orders| orders.stop.is_some()) => {
                 return Err(Outcome::new(Cause::NotStarted, ""));
             }
         };
@@ -155,9 +180,9 @@ impl Relay {
     async fn relay(&mut self, connection: &mut UnixStream) -> Option<Outcome> {
         let (reader, mut writer) = connection.split();
         let mut lines = BufReader::new(reader).lines();
-        // A supervisor speaks first, and commands are safe to repeat.
+        // A supervisor speaks first, and may have missed what an earlier connection carried.
         let mut has_spoken = false;
-        self.command.mark_changed();
+        self.orders.mark_changed();
         loop {
             tokio::select! {
                 text = lines.next_line() => match serde_json::from_str(&text.ok()??).ok()? {
@@ -167,13 +192,14 @@ impl Relay {
                     }
                     state => has_spoken = self.states.send((self.id, state)).is_ok(),
                 },
-                Ok(()) = self.command.changed(), if has_spoken => {
-                    let command = self.command.borrow_and_update().clone();
-                    if let Some(command) = command {
-                        self.may_have_started = true;
-                        // If it fails, what the supervisor said last is still to be read.
-                        let _ = writer.write_all(&line(&command)).await;
-                    }
+                Ok(()) = self.orders.changed(), if has_spoken => {
+                    let commands = self.orders.borrow_and_update().clone().commands();
+                    self.may_have_started |= !commands.is_empty();
+                    // If it fails, what the supervisor said last is still to be read.
+                    let _ = writer.write_all(&commands.iter().flat_map(line).collect::<Vec<_>>()).await;
+                }
+                Some(signal) = self.signals.recv(), if has_spoken => {
+                    let _ = writer.write_all(&line(&Command::Signal(signal))).await;
                 }
             }
         }

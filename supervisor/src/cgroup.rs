@@ -27,6 +27,9 @@ pub(crate) trait Cgroup {
     fn members(&self) -> Vec<Pid>;
     /// Kills every member, and lets none fork its way out.
     fn kill(&self);
+    /// Has every member stop, which no signal undoes, and returns whether all have.
+    fn freeze(&self) -> bool;
+    fn thaw(&self);
     fn cpu_time(&self) -> Duration;
     /// Leaves out the page cache, which the kernel takes back when the job needs the room.
     fn memory(&self) -> u64;

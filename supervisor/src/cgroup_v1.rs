@@ -137,8 +137,17 @@ impl Cgroup for CgroupV1 {
     }
 
     fn kill(&self) {
-        let _ = write(&self.freezer, "freezer.state", "FROZEN");
+        self.freeze();
         self.members().into_iter().for_each(|pid| _ = kill_process(pid, Signal::KILL));
+        self.thaw();
+    }
+
+    fn freeze(&self) -> bool {
+        write(&self.freezer, "freezer.state", "FROZEN").is_ok()
+            && read(&self.freezer, "freezer.state").trim() == "FROZEN"
+    }
+
+    fn thaw(&self) {
         let _ = write(&self.freezer, "freezer.state", "THAWED");
     }
 
@@ -155,6 +164,10 @@ impl Cgroup for CgroupV1 {
     }
 
     fn remove(&self) -> io::Result<()> {
-        remove_tree(&self.memory).and(remove_tree(&self.devices))
+        // Those that are named as the run are its own.
+        let all = self.directories().into_iter().chain([&self.devices]);
+        all.filter(|directory| directory.file_name() == self.memory.file_name())
+            .map(|directory| remove_tree(directory))
+            .fold(Ok(()), Result::and)
     }
 }

@@ -76,6 +76,15 @@ impl Cgroup for CgroupV2 {
         let _ = write(&self.0, "cgroup.kill", 1);
     }
 
+    fn freeze(&self) -> bool {
+        write(&self.0, "cgroup.freeze", 1).is_ok()
+            && sum_of(&self.0, "cgroup.events", &["frozen"]) == 1
+    }
+
+    fn thaw(&self) {
+        let _ = write(&self.0, "cgroup.freeze", 0);
+    }
+
     fn cpu_time(&self) -> Duration {
         Duration::from_micros(sum_of(&self.0, "cpu.stat", &["usage_usec"]))
     }

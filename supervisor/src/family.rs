@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pbs_syntax::Stop;
+use pbs_syntax::{Course, Stop};
 use rustix::process::{self, Pid, Signal};
 
 use crate::{
@@ -29,6 +29,8 @@ pub(crate) struct Family<'a> {
     child_events: File,
     /// Set while the job may start tasks here.
     pub door: Option<Door<'a>>,
+    /// While this is false, callers at the door wait.
+    pub takes_tasks: bool,
     /// The child whose end is of interest, and how it ended.
     awaited: Option<Pid>,
     pub status: Option<ExitStatus>,
@@ -37,6 +39,9 @@ pub(crate) struct Family<'a> {
     /// Commands are kept here, since they may come during any wait.
     pub start: Option<tasks::Peers>,
     pub stop: Option<Stop>,
+    pub course: Option<Course>,
+    /// As in the kernel, a signal that is pending already is not added again.
+    pub signals: Vec<i32>,
 }
 
 impl<'a> Family<'a> {
@@ -50,12 +55,15 @@ impl<'a> Family<'a> {
             link,
             child_events,
             door: None,
+            takes_tasks: true,
             awaited: None,
             status: None,
             reaped_cpu_time,
             largest_process: 0,
             start: None,
             stop: None,
+            course: None,
+            signals: Vec::new(),
         })
     }
 
@@ -66,14 +74,18 @@ impl<'a> Family<'a> {
     /// Waits for anything to happen, and returns whether no child is left. As a subreaper has a
     /// child for as long as it has any descendant, that means the whole job is gone.
     pub fn wait(&mut self, timeout: Option<Duration>) -> bool {
-        let sockets = self.door.iter().flat_map(Door::sockets);
+        let sockets = self.door.iter().filter(|_| self.takes_tasks).flat_map(Door::sockets);
         match self
             .link
             .wait(&sockets.chain([self.child_events.as_fd()]).collect::<Vec<_>>(), timeout)
         {
             Some(Command::Start(peers)) => self.start = Some(peers),
             Some(Command::Stop(stop)) => _ = self.stop.get_or_insert(stop),
-            Some(Command::Next(_)) | None => {}
+            Some(Command::Steer(course)) => self.course = Some(course),
+            Some(Command::Signal(signal)) if !self.signals.contains(&signal) => {
+                self.signals.push(signal)
+            }
+            Some(Command::Signal(_) | Command::Next(_)) | None => {}
         }
         let _ = self.child_events.read(&mut [0; 1024]);
         self.take_tasks();
@@ -82,7 +94,7 @@ impl<'a> Family<'a> {
 
     /// A caller's request is read only once its process has become the job's.
     fn take_tasks(&mut self) {
-        let Some(door) = &mut self.door else { return };
+        let Some(door) = self.door.as_mut().filter(|_| self.takes_tasks) else { return };
         let address = door.address;
         for stream in door.admit() {
             let _ = sys::fork(|| {
@@ -130,10 +142,15 @@ impl<'a> Family<'a> {
         self.cell.signal(Signal::TERM);
         // A stopped process acts on SIGTERM only once it runs.
         self.cell.signal(Signal::CONT);
-        let mut patience = delay;
-        while !self.wait_until_empty(patience) {
+        if !self.wait_until_empty(delay) {
+            self.kill();
+        }
+    }
+
+    pub fn kill(&mut self) {
+        self.cell.signal(Signal::KILL);
+        while !self.wait_until_empty(KILL_AGAIN_AFTER) {
             self.cell.signal(Signal::KILL);
-            patience = KILL_AGAIN_AFTER;
         }
     }
 

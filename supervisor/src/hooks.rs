@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    ffi::OsStr,
     fs::{self, File},
     io::{self, Read, Seek},
     os::unix::{fs::MetadataExt, process::CommandExt},
@@ -154,7 +155,7 @@ impl Hook {
     }
 
     /// Root's scripts get none of the variables that the job's user chose.
-    fn environment<'a>(&self, program: &'a Program) -> Vec<(&'a str, &'a str)> {
+    fn environment<'a>(&self, program: &'a Program) -> Vec<(&'a str, &'a OsStr)> {
         let safe = [
             "PBS_JOBID",
             "PBS_NODENUM",
@@ -166,11 +167,11 @@ impl Hook {
             "PBS_NP",
             "TMPDIR",
         ];
-        let all = program.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let all = program.variables();
         match self.owner {
             HookOwner::Root => all
                 .filter(|(name, _)| safe.contains(name))
-                .chain([("PATH", crate::ROOT_PATH)])
+                .chain([("PATH", crate::ROOT_PATH.as_ref())])
                 .collect(),
             HookOwner::RootForUser | HookOwner::User => all.collect(),
         }

@@ -85,6 +85,9 @@ impl Cell {
     pub fn of(header: &Header) -> Self {
         Self(match &header.pool {
             Pool::CgroupV2(pool) => Some(Box::new(CgroupV2(pool.0.join(header.run.to_string())))),
+            Pool::CgroupV1(pool) if header.borrows_slot => {
+                Some(Box::new(pool.child(&header.run.to_string())))
+            }
             Pool::CgroupV1(pool) => {
                 Some(Box::new(pool.cell(header.run, header.slice.cores.first().unwrap_or(0))))
             }
@@ -126,6 +129,30 @@ impl Cell {
         let descendants =
             processes::descendants().into_iter().filter_map(|stat| Pid::from_raw(stat.pid));
         descendants.for_each(|pid| _ = kill_process(pid, signal));
+    }
+
+    /// Has every process stop, and returns whether all have. Without a cgroup, that lasts only until
+    /// someone sends SIGCONT.
+    pub fn freeze(&self) -> bool {
+        if let Some(cgroup) = &self.0 {
+            return cgroup.freeze();
+        }
+        let mut awake = processes::descendants();
+        awake.retain(|process| !matches!(process.state, 'T' | 't'));
+        awake.iter().for_each(|process| crate::sys::send_signal(process.pid, libc::SIGSTOP));
+        // One that waits in the kernel, as for a stopped child of `vfork`, stops on its way out.
+        awake.iter().all(|process| matches!(process.state, 'D' | 'Z'))
+    }
+
+    /// Follow it with SIGCONT, for a run without a cgroup.
+    pub fn thaw(&self) {
+        self.0.iter().for_each(|cgroup| cgroup.thaw());
+    }
+
+    pub fn members(&self) -> Vec<Pid> {
+        let below =
+            || processes::descendants().iter().filter_map(|stat| Pid::from_raw(stat.pid)).collect();
+        self.0.as_ref().map_or_else(below, |cgroup| cgroup.members())
     }
 
     /// CPU time so far, given that of the supervisor's `reaped` children, and resident bytes now.

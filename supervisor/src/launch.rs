@@ -3,13 +3,14 @@
 //! Whatever can hang (a home directory, an output file) is touched only in that fork.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File, Permissions},
     io::{self, PipeReader, Read, Seek, Write},
     net::SocketAddr,
     os::{
         fd::AsRawFd,
         unix::{
-            fs::{DirBuilderExt, PermissionsExt, fchown, lchown},
+            fs::{DirBuilderExt, FileExt, PermissionsExt, fchown, lchown},
             net::UnixListener,
             process::CommandExt,
         },
@@ -26,7 +27,7 @@ use rustix::{
     stdio, thread,
 };
 
-use crate::{Account, Exec, Task, at, isolation::Cell, line, link, sys, tasks, terminal};
+use crate::{Account, Exec, Program, Task, at, isolation::Cell, line, link, sys, tasks, terminal};
 
 /// Writes a file that the job's user reads from the run's directory.
 pub(crate) fn give(account: &Account, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
@@ -68,9 +69,17 @@ pub(crate) fn script_in(directory: &Path) -> PathBuf {
 pub(crate) struct Launched {
     pub pid: Pid,
     complaint: PipeReader,
+    /// From which the login shell reads the script's path.
+    input: Option<File>,
 }
 
 impl Launched {
+    /// Whether the job's program runs, and a script's login shell is through with its profile.
+    pub fn has_begun(&self) -> bool {
+        let is_read = |mut input: &File| input.stream_position().is_ok_and(|offset| offset > 0);
+        !self.is_stuck() && self.input.as_ref().is_none_or(is_read)
+    }
+
     /// Whether it has yet to reach the job's program, which closes the pipe.
     pub fn is_stuck(&self) -> bool {
         let mut pipe = [PollFd::new(&self.complaint, PollFlags::IN)];
@@ -94,15 +103,20 @@ pub(crate) fn launch(
     preamble: &[Vec<u8>; 2],
 ) -> io::Result<Launched> {
     let (complaint, mut complain) = io::pipe()?;
+    let input = matches!(exec, Exec::Script { .. })
+        .then(|| rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC).map(File::from))
+        .transpose()?;
     let pid = sys::fork(|| {
-        become_job(task, exec, cell, address, preamble, &complain).unwrap_or_else(|failure| {
-            // Until the output files are open this goes nowhere.
-            let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
-            let _ = complain.write_all(&line(&failure));
-            254
-        })
+        become_job(task, exec, cell, address, preamble, &complain, input.as_ref()).unwrap_or_else(
+            |failure| {
+                // Until the output files are open this goes nowhere.
+                let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
+                let _ = complain.write_all(&line(&failure));
+                254
+            },
+        )
     })?;
-    Ok(Launched { pid, complaint })
+    Ok(Launched { pid, complaint, input })
 }
 
 fn failed(task: &Task, status: i32, what: &str, error: io::Error, fix: &str) -> Outcome {
@@ -133,6 +147,7 @@ fn become_job(
     address: SocketAddr,
     preamble: &[Vec<u8>; 2],
     mut complaint: &io::PipeWriter,
+    input: Option<&File>,
 ) -> Result<i32, Outcome> {
     let program = &task.program;
     let listen = || {
@@ -171,7 +186,7 @@ fn become_job(
     })?;
 
     let start = || {
-        let mut command = command_for(exec, &task.directory)?;
+        let mut command = command_for(exec, task, input)?;
         // Only a typed line comes after the profile in every shell.
         let typed = match exec {
             Exec::Interactive { shell, command: None, commands_dir } => {
@@ -179,7 +194,7 @@ fn become_job(
             }
             _ => String::new(),
         };
-        command.env_clear().envs(tasks::server::environment(program, address));
+        command.envs(tasks::server::environment(program, address));
         sys::forget_inheritance();
         let result = match terminal {
             Some(listener) => {
@@ -228,7 +243,7 @@ pub(crate) fn become_user(account: &Account) -> io::Result<()> {
 
 fn login(shell: &Path) -> Command {
     let mut command = Command::new(shell);
-    command.arg0(format!("-{}", shell.file_name().unwrap_or_default().display()));
+    command.env_clear().arg0(format!("-{}", shell.file_name().unwrap_or_default().display()));
     command
 }
 
@@ -240,13 +255,29 @@ fn set_path(shell: &Path, commands_dir: &Path) -> io::Result<String> {
     Ok(format!("{set}{}:\"$PATH\"", shlex::try_quote(&commands).map_err(io::Error::other)?))
 }
 
-fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
+/// Dash drops the variables in which Bash exports functions, as it cannot name them. They get past it
+/// under other names, and the words returned put them back.
+fn carry_functions(shell: &Path, program: &Program, command: &mut Command) -> String {
+    let is_dash = shell.ends_with("sh") || shell.ends_with("dash");
+    let functions =
+        program.variables().filter(|(name, _)| is_dash && name.starts_with("BASH_FUNC_"));
+    let (mut unset, mut set) = (String::new(), String::new());
+    for (number, (name, body)) in functions.enumerate() {
+        let carrier = format!("PBS_FUNCTION_{number}");
+        command.env(&carrier, [name.as_ref(), body].join(OsStr::new("=")));
+        unset += &format!("-u {carrier} ");
+        set += &format!("\"${carrier}\" ");
+    }
+    if set.is_empty() { set } else { format!("/usr/bin/env {unset}{set}") }
+}
+
+fn command_for(exec: &Exec, task: &Task, input: Option<&File>) -> io::Result<Command> {
     let mut command;
     match exec {
         Exec::Command(words) => {
             let (program, args) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
             command = Command::new(program);
-            command.args(args);
+            command.env_clear().args(args);
         }
         Exec::Interactive { shell, command: line, commands_dir } => {
             command = login(shell);
@@ -257,13 +288,14 @@ fn command_for(exec: &Exec, directory: &Path) -> io::Result<Command> {
         // As in Torque, a login shell reads the script's path from its input. That works for
         // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
         Exec::Script { shell, args, commands_dir, .. } => {
-            let script = script_in(directory).display().to_string();
+            let script = script_in(&task.directory).display().to_string();
             let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str))
                 .map_err(io::Error::other)?;
-            let mut input = File::from(rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC)?);
-            writeln!(input, "{}; exec {words}", set_path(shell, commands_dir)?)?;
-            input.rewind()?;
+            let input = input.ok_or(io::ErrorKind::InvalidInput)?.try_clone()?;
             command = login(shell);
+            let restore = carry_functions(shell, &task.program, &mut command);
+            let line = format!("{}; exec {restore}{words}\n", set_path(shell, commands_dir)?);
+            input.write_all_at(line.as_bytes(), 0)?;
             command.stdin(input);
         }
     }

@@ -6,6 +6,7 @@
 mod cgroup;
 mod cgroup_v1;
 mod cgroup_v2;
+mod course;
 mod family;
 pub mod fence;
 mod hooks;
@@ -24,6 +25,7 @@ mod sys;
 mod task;
 pub mod tasks;
 pub mod terminal;
+mod watch;
 
 use std::{io, path::Path};
 

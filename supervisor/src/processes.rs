@@ -1,8 +1,11 @@
 //! Finding a job's processes in `/proc`, for hosts where no cgroup lists them.
 
-use std::{collections::HashMap, ffi::OsStr, path::Path, time::Duration};
+use std::{collections::HashMap, ffi::OsStr, fs, path::Path, time::Duration};
 
-use procfs::process::{Process, Stat, all_processes};
+use procfs::{
+    FromRead,
+    process::{Io, Process, Stat, all_processes},
+};
 use rustix::process::Pid;
 
 /// Everything below this process. A supervisor is a subreaper, so daemons are included.
@@ -51,4 +54,43 @@ pub(crate) fn memory(processes: &[Stat]) -> u64 {
         rollup.memory_map_rollup.0.first()?.extension.map.get("Pss").copied()
     };
     processes.iter().filter_map(proportional).sum()
+}
+
+/// Whether a process runs kube-pbs itself, in this version or one that has replaced it.
+pub(crate) fn runs_this_program(pid: i32) -> bool {
+    let program = |process: &str| {
+        let path = fs::read_link(format!("/proc/{process}/exe")).ok()?;
+        Some(path.to_string_lossy().trim_end_matches(" (deleted)").to_owned())
+    };
+    program(&pid.to_string()) == program("self")
+}
+
+/// Bytes that have passed through `read`, `write` and their kin.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Traffic {
+    pub read: u64,
+    pub written: u64,
+}
+
+impl Traffic {
+    fn at(process: impl std::fmt::Display) -> Self {
+        let counts = Io::from_file(format!("/proc/{process}/io"));
+        counts.map_or(Self::default(), |io| Self { read: io.rchar, written: io.wchar })
+    }
+
+    /// That of these processes and of the children they have reaped.
+    pub fn of(processes: &[Pid]) -> Self {
+        processes.iter().map(|pid| Self::at(pid.as_raw_pid())).fold(Self::default(), |sum, one| {
+            Self { read: sum.read + one.read, written: sum.written + one.written }
+        })
+    }
+
+    /// The kernel adds a reaped child's counts to those of the process, but not of its one thread.
+    pub fn of_reaped() -> Self {
+        let (own, all) = (Self::at("thread-self"), Self::at("self"));
+        Self {
+            read: all.read.saturating_sub(own.read),
+            written: all.written.saturating_sub(own.written),
+        }
+    }
 }

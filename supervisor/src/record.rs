@@ -30,6 +30,9 @@ pub struct Header {
     /// Whether output may have to be delivered afterwards, and whether other files must.
     pub spools: bool,
     pub stages_out: bool,
+    /// Whether a suspended run has the same first slot, and the cgroups that go with it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub borrows_slot: bool,
 }
 
 pub(crate) struct Record(File);

@@ -8,8 +8,8 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use pbs_syntax::{Cause, Outcome, RunState, Size, Stop, Usage};
-use rustix::process::{Pid, Signal, kill_process};
+use pbs_syntax::{Cause, Outcome, RunState, Usage};
+use rustix::process::Pid;
 
 use crate::{
     Command, Exec, Task, at,
@@ -19,16 +19,14 @@ use crate::{
     launch, line,
     link::Link,
     output,
+    processes::Traffic,
     record::Record,
     tasks::{PEERS_FILE, SECRET_VARIABLE, door::Door},
+    watch::Watch,
 };
 
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
-const LONGEST_BETWEEN_REPORTS: Duration = Duration::from_secs(30);
 /// Time for what a script leaves behind, such as a `tee` of its output, to finish by itself.
 const STRAGGLERS: Duration = Duration::from_millis(250);
-/// The other nodes let the first be the one to say that the time is up, unless it cannot.
-const OTHER_NODES_GRACE: Duration = Duration::from_secs(30);
 /// A result that reaches the API server this soon is never synced here, which spares short jobs
 /// a disk flush each.
 const SYNC_AFTER: Duration = Duration::from_millis(500);
@@ -85,7 +83,6 @@ struct Supervisor<'a> {
     cell: &'a Cell,
     record: Record,
     family: Family<'a>,
-    peak_memory: u64,
     /// The pid of the job's top process, once it has one here.
     session: Option<Pid>,
 }
@@ -100,7 +97,7 @@ impl<'a> Supervisor<'a> {
         at(directory, record.append(&task.header))?;
         cell.create(task)?;
         launch::stage(task)?;
-        Ok(Self { task, cell, record, family, peak_memory: 0, session: None })
+        Ok(Self { task, cell, record, family, session: None })
     }
 
     /// An error means that the job did not start.
@@ -180,8 +177,9 @@ impl<'a> Supervisor<'a> {
             address,
             session: 0,
             usage: Usage::default(),
+            is_suspended: false,
         })?;
-        let started = Instant::now();
+        let mut watch = Watch::start(self.task, self.cell, address);
         let top = program
             .exec
             .as_ref()
@@ -191,10 +189,14 @@ impl<'a> Supervisor<'a> {
         self.session.into_iter().for_each(|top| self.family.follow(top));
 
         self.family.door = Some(door);
-        let stop = self.watch(address, started, top.as_ref());
+        let stop = watch.until_end(&mut self.family, top.as_ref());
         self.family.door = None;
-        if stop.is_some() || !self.family.wait_until_empty(STRAGGLERS) {
-            self.family.terminate(Duration::from_secs(program.kill_delay.into()));
+        if watch.pace.is_held() {
+            self.family.kill();
+            self.cell.thaw();
+        } else if stop.is_some() || !self.family.wait_until_empty(STRAGGLERS) {
+            let delay = stop.as_ref().and_then(|stop| stop.kill_delay);
+            self.family.terminate(Duration::from_secs(delay.unwrap_or(program.kill_delay).into()));
         }
         if let Some(failure) = top.and_then(|mut top| top.failure()) {
             return Ok(failure);
@@ -202,7 +204,7 @@ impl<'a> Supervisor<'a> {
         // The kernel's kill may be what ended the job, or may have come since the last look.
         let is_out_of_memory = stop.as_ref().is_none_or(|stop| stop.cause == Cause::Lost)
             && self.cell.is_out_of_memory(0, None);
-        let outcome = match if is_out_of_memory { Some(self.out_of_memory()) } else { stop } {
+        let outcome = match if is_out_of_memory { Some(watch.out_of_memory()) } else { stop } {
             None => Outcome::new(Cause::Exited, ""),
             Some(stop) => Outcome::new(stop.cause, stop.message),
         };
@@ -211,104 +213,8 @@ impl<'a> Supervisor<'a> {
             .status
             .zip(program.exec.as_ref())
             .and_then(|(status, exec)| torque_status(status, exec, outcome.cause));
-        let usage = self.usage(started, self.family.reaped_cpu_time);
+        let usage = watch.usage(&self.family, self.family.reaped_cpu_time, Traffic::default());
         Ok(Outcome { exit_status: outcome.exit_status.or(own_status), usage, ..outcome })
-    }
-
-    /// Returns when the top process ends, or with the reason to end the job before that.
-    fn watch(
-        &mut self,
-        address: std::net::SocketAddr,
-        started: Instant,
-        top: Option<&launch::Launched>,
-    ) -> Option<Stop> {
-        let (limits, session) =
-            (&self.task.program.limits, self.session.map_or(0, Pid::as_raw_pid));
-        self.family.link.publish(RunState::Running {
-            course: 0,
-            address,
-            session,
-            usage: Usage::default(),
-        });
-        let walltime = limits.walltime.map_or(Duration::MAX, |limit| limit.to_std());
-        let deadline = walltime.saturating_add(if self.session.is_some() {
-            Duration::ZERO
-        } else {
-            OTHER_NODES_GRACE
-        });
-        let mut warning = limits
-            .warning
-            .zip(self.session)
-            .map(|((signal, lead), top)| (signal, top, walltime.saturating_sub(lead.to_std())));
-        let (mut next_poll, mut next_report) = (POLL_INTERVAL, POLL_INTERVAL);
-        loop {
-            self.family.wait(Some(next_poll.min(deadline).saturating_sub(started.elapsed())));
-            let elapsed = started.elapsed();
-            if self.family.status.is_some() {
-                return None;
-            } else if let Some(stop) = &self.family.stop {
-                return Some(stop.clone());
-            } else if elapsed >= deadline {
-                return Some(over_limit(Cause::Walltime, "walltime", elapsed, walltime));
-            } else if elapsed < next_poll {
-                continue;
-            }
-            next_poll = elapsed + POLL_INTERVAL;
-            let patience = self.task.hooks.timeout_seconds;
-            if elapsed.as_secs() >= patience.into() && top.is_some_and(launch::Launched::is_stuck) {
-                let node = &self.task.header.slice.node;
-                let message = format!(
-                    "its output files or starting directory did not open on {node} within {patience} seconds"
-                );
-                return Some(Stop { kill_delay: None, cause: Cause::LaunchFailed, message });
-            }
-            if let Some((signal, top, _)) = warning.take_if(|(.., at)| elapsed >= *at) {
-                Signal::from_named_raw(signal).map(|signal| kill_process(top, signal));
-            }
-            let (cpu_time, memory) = self.cell.measure(self.family.reaped_cpu_time);
-            self.peak_memory = self.peak_memory.max(memory);
-            if self.cell.is_out_of_memory(memory, self.task.header.slice.memory_limit()) {
-                return Some(self.out_of_memory());
-            }
-            if let Some(limit) = limits.cpu_time.filter(|limit| cpu_time >= limit.to_std()) {
-                return Some(over_limit(Cause::CpuTime, "cput", cpu_time, limit.to_std()));
-            }
-            if elapsed >= next_report {
-                next_report = elapsed + (elapsed / 2).min(LONGEST_BETWEEN_REPORTS);
-                self.family.link.publish(RunState::Running {
-                    course: 0,
-                    address,
-                    session,
-                    usage: self.usage(started, cpu_time),
-                });
-            }
-        }
-    }
-
-    fn usage(&self, started: Instant, cpu_time: Duration) -> Usage {
-        let seconds = |time: Duration| pbs_syntax::Duration(time.as_secs());
-        Usage {
-            walltime: seconds(started.elapsed()),
-            cput: seconds(cpu_time),
-            mem: Size(self.peak_memory.max(self.family.largest_process)),
-        }
-    }
-
-    fn out_of_memory(&self) -> Stop {
-        let slice = &self.task.header.slice;
-        let message = match slice.memory_limit() {
-            Some(limit) => format!(
-                "mem exceeded limit {} on {}; ask for more with -l mem=",
-                limit.roughly(),
-                slice.node
-            ),
-            None => format!("{} had no mem left for jobs; reserve some with -l mem=", slice.node),
-        };
-        Stop {
-            kill_delay: None,
-            cause: Cause::Memory,
-            message: format!("out of memory: {message}"),
-        }
     }
 
     /// From a process that is the user's: appends the cause of a kill and what the epilogues
@@ -317,8 +223,10 @@ impl<'a> Supervisor<'a> {
         let task = self.task;
         let Some(streams) = &task.program.streams else { return };
         if outcome.cause != Cause::Exited {
+            // Whether it will run again is not the node's to know.
+            let fate = if outcome.cause == Cause::Preempted { "interrupted" } else { "killed" };
             words[1]
-                .splice(..0, format!("=>> PBS: job killed: {}\n", outcome.message).into_bytes());
+                .splice(..0, format!("=>> PBS: job {fate}: {}\n", outcome.message).into_bytes());
         }
         // A shell that cannot write its output may well exit with 0.
         let is_suspect = outcome.exit_status != Some(0) || outcome.usage.walltime.0 > 0;
@@ -377,13 +285,5 @@ fn torque_status(status: ExitStatus, exec: &Exec, cause: Cause) -> Option<i32> {
         (Some(signal), Exec::Script { .. }, _) => Some(128 + signal),
         (Some(signal), Exec::Command(_) | Exec::Interactive { .. }, _) => Some(256 + signal),
         (None, ..) => status.code(),
-    }
-}
-
-fn over_limit(cause: Cause, resource: &str, used: Duration, limit: Duration) -> Stop {
-    Stop {
-        kill_delay: None,
-        cause,
-        message: format!("{resource} {} exceeded limit {}", used.as_secs(), limit.as_secs()),
     }
 }

@@ -38,6 +38,12 @@ pub(crate) fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     }
 }
 
+/// Takes any signal's number, real-time ones included. A process that is gone is no error.
+pub(crate) fn send_signal(pid: i32, signal: c_int) {
+    // SAFETY: touches no memory, and callers never name this process.
+    unsafe { libc::kill(pid, signal) };
+}
+
 fn set_disposition(signal: c_int, handler: libc::sighandler_t) {
     // SAFETY: callers pass SIG_IGN or SIG_DFL, so no code runs in a handler.
     unsafe { libc::signal(signal, handler) };

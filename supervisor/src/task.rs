@@ -1,8 +1,8 @@
 //! What the node agent asks of the host, with every name already resolved.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+use std::{collections::BTreeMap, ffi::OsStr, net::IpAddr, os::unix::ffi::OsStrExt, path::PathBuf};
 
-use pbs_syntax::{IndexSet, Limits, OutputFile, Stop};
+use pbs_syntax::{Course, IndexSet, Limits, OutputFile, Stop};
 use serde::{Deserialize, Serialize};
 use serde_with::{base64::Base64, serde_as};
 
@@ -22,6 +22,9 @@ pub enum Command {
     /// With the supervisors of all the run's nodes, if there are several.
     Start(Peers),
     Stop(Stop),
+    Steer(Course),
+    /// The one command that is not safe to repeat.
+    Signal(i32),
     /// The run is forgotten, and the supervisor takes on another.
     Next(Box<Task>),
 }
@@ -87,12 +90,16 @@ pub struct Account {
     pub shell: PathBuf,
 }
 
+#[serde_as]
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Program {
     pub account: Account,
     /// `None` on all but the run's first node, where only tasks run.
     pub exec: Option<Exec>,
     pub env: BTreeMap<String, String>,
+    /// The true values of those in `env` that are not text.
+    #[serde_as(as = "BTreeMap<_, Base64>")]
+    pub binary_env: BTreeMap<String, Vec<u8>>,
     pub start_directory: PathBuf,
     pub umask: u32,
     /// Standard output and error, where the script runs and is not interactive.
@@ -104,6 +111,19 @@ pub struct Program {
     pub limits: Limits,
     /// Seconds from SIGTERM to SIGKILL.
     pub kill_delay: u32,
+}
+
+impl Program {
+    pub(crate) fn is_interactive(&self) -> bool {
+        matches!(self.exec, Some(Exec::Interactive { .. }))
+    }
+
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (&str, &OsStr)> {
+        self.env.iter().map(|(name, text)| {
+            let bytes = self.binary_env.get(name).map_or(text.as_bytes(), Vec::as_slice);
+            (name.as_str(), OsStr::from_bytes(bytes))
+        })
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

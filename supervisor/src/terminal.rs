@@ -70,10 +70,16 @@ pub(crate) fn hold(listener: UnixListener, mut shell: Command, typed: &str) -> i
         }
     });
 
-    let (since, mut child) = (Instant::now(), None::<Child>);
+    let (mut since, mut last_look, mut child) = (Instant::now(), Instant::now(), None::<Child>);
     let status = loop {
+        // While the job was suspended, nobody was here to hear from `qsub`.
+        if std::mem::replace(&mut last_look, Instant::now()).elapsed() > LONG_POLL {
+            since = last_look;
+        }
         let last_request = terminal.session().last_request;
-        if last_request.unwrap_or(since).elapsed() > ABANDONED_AFTER {
+        if last_look.saturating_duration_since(last_request.unwrap_or(since).max(since))
+            > ABANDONED_AFTER
+        {
             return Ok(ABANDONED);
         }
         match &mut child {
@@ -134,7 +140,8 @@ impl Terminal {
         let fresh = input
             .get(session.input_taken.saturating_sub(input_offset) as usize..)
             .unwrap_or_default();
-        session.input_taken += fresh.len() as u64;
+        session.input_taken =
+            session.input_taken.max(input_offset.saturating_add(input.len() as u64));
         let mut bytes = Vec::new();
         if let Some(offset) = output_offset {
             let done =

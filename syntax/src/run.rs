@@ -57,12 +57,41 @@ pub fn exec_host<'a>(slices: impl IntoIterator<Item = &'a Slice>) -> String {
 /// What a run has consumed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
-    /// Time since the start.
+    /// Time since the start, without the time spent suspended.
     pub walltime: Duration,
     /// CPU time of all processes.
     pub cput: Duration,
     /// Peak resident memory.
     pub mem: Size,
+    /// Bytes that its processes have read, from files and pipes alike, cached or not.
+    #[serde(default, skip_serializing_if = "is_nothing")]
+    pub read: Size,
+    /// Bytes that they have written.
+    #[serde(default, skip_serializing_if = "is_nothing")]
+    pub written: Size,
+}
+
+fn is_nothing(size: &Size) -> bool {
+    size.0 == 0
+}
+
+impl Usage {
+    /// With what the same run has used on another node. The time stays this node's.
+    pub fn beside(self, other: Self) -> Self {
+        let mem = Size(self.mem.0.saturating_add(other.mem.0));
+        Self { walltime: self.walltime, mem, ..self.then(other) }
+    }
+
+    /// With what another run has used: another attempt, or another element of an array.
+    pub fn then(self, other: Self) -> Self {
+        Self {
+            walltime: self.walltime.saturating_add(other.walltime),
+            cput: self.cput.saturating_add(other.cput),
+            mem: self.mem.max(other.mem),
+            read: Size(self.read.0.saturating_add(other.read.0)),
+            written: Size(self.written.0.saturating_add(other.written.0)),
+        }
+    }
 }
 
 /// Why a run is over on a node.
@@ -75,7 +104,7 @@ pub enum Cause {
     Memory,
     /// Someone cancelled or deleted the job.
     Cancelled,
-    /// A pod needs the room of a scavenger job.
+    /// The run gives way to a pod or another job, or someone asked for a rerun.
     Preempted,
     /// The job cannot start as it is written, so another attempt would fail too.
     LaunchFailed,
@@ -91,7 +120,8 @@ pub struct Stop {
     pub cause: Cause,
     /// Goes to the job's comment and its standard error.
     pub message: String,
-    /// Seconds between SIGTERM and SIGKILL, instead of the run's own.
+    /// Seconds between SIGTERM and SIGKILL, instead of the run's own. A suspended run gets none,
+    /// since its cores may be another's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kill_delay: Option<u32>,
 }
@@ -178,6 +208,9 @@ pub enum RunState {
         /// The number of the last [`Course`] that the node has carried out.
         #[serde(default)]
         course: u32,
+        /// Whether that course has all its processes on the node stopped.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_suspended: bool,
     },
     /// No process of the run remains on the node.
     Ended(Outcome),

@@ -519,8 +519,14 @@ spec:
                   mem:
                     description: Peak resident memory.
                     type: string
+                  read:
+                    description: Bytes that its processes have read, from files and pipes alike, cached or not.
+                    type: string
                   walltime:
-                    description: Time since the start.
+                    description: Time since the start, without the time spent suspended.
+                    type: string
+                  written:
+                    description: Bytes that they have written.
                     type: string
                 required:
                 - cput

@@ -1,7 +1,7 @@
 //! Serving one task. By now the process is the job's user's, and inside the job's cgroup.
 
 use std::{
-    collections::BTreeMap,
+    ffi::OsString,
     io::{self, BufReader, Write},
     net::{SocketAddr, TcpStream},
     os::unix::process::CommandExt,
@@ -34,10 +34,12 @@ const OF_THE_NODE: &[&str] = &[
 ];
 
 /// The job's environment, with the way to this node's supervisor.
-pub fn environment(program: &Program, address: SocketAddr) -> BTreeMap<String, String> {
-    let mut env = program.env.clone();
-    env.insert(ADDRESS_VARIABLE.to_owned(), address.to_string());
-    env
+pub fn environment(
+    program: &Program,
+    address: SocketAddr,
+) -> impl Iterator<Item = (&str, OsString)> {
+    let own = program.variables().map(|(name, value)| (name, value.to_owned()));
+    own.chain([(ADDRESS_VARIABLE, address.to_string().into())])
 }
 
 pub fn serve(mut stream: TcpStream, program: &Program, address: SocketAddr) -> io::Result<()> {
