@@ -1,6 +1,6 @@
 //! The help for the options of `qsub` and `qalter`. [`pbs_syntax::QsubArgs`] reads them.
 
-use clap::{Arg, ArgAction, arg};
+use clap::{Arg, ArgAction, ArgMatches, arg};
 
 /// Each option's letter, the name of its value if it takes one, and its meaning.
 const OPTIONS: &[(&str, &str, &str)] = &[
@@ -39,6 +39,7 @@ const OPTIONS: &[(&str, &str, &str)] = &[
     ),
     ("I", "", "Run a shell on a terminal"),
     ("x", "", "With -I: the operand is a command to run"),
+    ("c", "LIST", "Checkpointing: n or u; anything else gives a warning, since none is done"),
     ("C", "PREFIX", "Start of directive lines"),
     ("b", "SECONDS", "Keep trying to reach the server for this long"),
     ("z", "", "Do not print the job's id"),
@@ -50,10 +51,24 @@ pub fn with_options(command: clap::Command, wanted: impl Fn(char) -> bool) -> cl
         let option = Arg::new(id).short(id.chars().find(|letter| wanted(*letter))?).help(help);
         Some(match value {
             "" => option.action(ArgAction::SetTrue),
-            _ => option.action(ArgAction::Append).value_name(value),
+            _ => option.action(ArgAction::Append).value_name(value).allow_hyphen_values(true),
         })
     };
     long_help_only(command.args(OPTIONS.iter().filter_map(describe)))
+}
+
+/// The options among `letters` that were given, as words again.
+pub fn words(matches: &ArgMatches, letters: &str) -> Vec<String> {
+    let mut words = Vec::new();
+    for &(id, value, _) in OPTIONS.iter().filter(|(id, ..)| letters.contains(id)) {
+        if value.is_empty() {
+            words.extend(matches.get_flag(id).then(|| format!("-{id}")));
+        } else {
+            let values = matches.get_many::<String>(id).into_iter().flatten();
+            words.extend(values.flat_map(|value| [format!("-{id}"), value.clone()]));
+        }
+    }
+    words
 }
 
 /// For a command in which `-h` or `-V` has a meaning of its own.

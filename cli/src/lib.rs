@@ -1,14 +1,18 @@
 //! `qsub` and the other commands. Each is the `kube-pbs` binary under another name, or a subcommand of it.
 
+mod control;
 mod dashboard;
+mod dialect;
 mod doctor;
 mod import;
 mod interactive;
 mod job_options;
+mod jobs;
 mod kubeconfig;
 mod logs;
 mod manuals;
 mod pbsnodes;
+mod qalter;
 mod qdel;
 mod qmgr;
 mod qstat;
@@ -17,6 +21,7 @@ mod report;
 mod server;
 mod simulate;
 mod submit_host;
+mod surroundings;
 mod switches;
 mod table;
 mod tasks;
@@ -47,6 +52,12 @@ impl From<io::Error> for Failure {
             _ => ErrorCode::BadInput.because(error.to_string()).into(),
         }
     }
+}
+
+/// `retry_seconds` is `-b`: how long to wait for a server that is away.
+async fn server_for(route: Route, retry_seconds: Option<u64>) -> Result<server::Server, Refusal> {
+    let _ = retry_seconds;
+    route.server().await
 }
 
 /// Prints `text`, and then fails with the refusals if there are any.

@@ -2,11 +2,11 @@
 
 use std::{
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs::{self, File},
     io::{self, IsTerminal, Read, Write},
+    mem,
     path::Path,
-    process::Command,
     time::{Duration, Instant},
 };
 
@@ -19,8 +19,9 @@ use pbs_syntax::{
 use uuid::Uuid;
 
 use crate::{
-    Failure, finish,
+    Failure, dialect, finish,
     server::{Route, Server},
+    surroundings,
 };
 
 pub fn definition() -> clap::Command {
@@ -44,15 +45,13 @@ fn bad_input(detail: String) -> Refusal {
     ErrorCode::BadInput.because(detail)
 }
 
-fn text(what: &str, value: OsString) -> Result<String, Refusal> {
-    value.into_string().map_err(|value| bad_input(format!("{what} is not UTF-8 text: {value:?}")))
-}
-
 /// Returns the exit code, which with `-W block=true` is the job's.
 pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
-    let words =
-        words.into_iter().map(|word| text("an argument", word)).collect::<Result<Vec<_>, _>>()?;
-    let mut args = QsubArgs::from_command_line(words.clone())?;
+    let mut args = QsubArgs::from_command_line(surroundings::read_words(&words)?)?;
+    // Before the directives are read, since the command line beats them. `-V` gives way to both.
+    let export_all = mem::take(&mut args.export_all);
+    surroundings::export(&mut args)?;
+    args.export_all = export_all;
     // The operator finds the script's warnings by itself, but it never sees the command line.
     let from_command_line = args.warnings.clone();
     let mut warnings = from_command_line.clone();
@@ -66,7 +65,9 @@ pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
         // An interactive job takes only its directives from a script.
         args.options.script = Some(script).filter(|_| !args.options.interactive);
     }
-    let (is_dry_run, is_quiet, blocks) = (args.dry_run, args.quiet, args.block);
+    surroundings::require_caller(args.user.as_deref(), route)?;
+    surroundings::export(&mut args)?;
+    let QsubArgs { dry_run: is_dry_run, quiet: is_quiet, block: blocks, retry_seconds, .. } = args;
     let is_on_cluster = is_dry_run || route.socket().is_some();
     let mut options = with_surroundings(args, is_on_cluster)?;
     options.validate(&mut warnings)?;
@@ -104,11 +105,14 @@ pub async fn run(words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
     let submit = Submit {
         token: Uuid::new_v4(),
         options,
-        args: words.join(" "),
+        args: words.join(OsStr::new(" ")).to_string_lossy().into_owned(),
         warnings: from_command_line,
     };
-    let server = route.server().await?;
-    let id = server.call(async |server| server.submit(submit.clone()).await).await??;
+    let server = crate::server_for(route, retry_seconds).await?;
+    let id = match server.call(async |server| server.submit(submit.clone()).await).await? {
+        Ok(id) => id,
+        Err(refusal) => return dialect::conclude("qsub", &server, vec![refusal]).await,
+    };
     if is_interactive {
         return crate::interactive::attach(&server, id).await;
     }
@@ -169,7 +173,7 @@ fn read_script(path: Option<&str>) -> Result<String, Refusal> {
 /// Fills in what depends on where, and with which environment, `qsub` is run.
 /// Away from the cluster, the current directory means nothing to the nodes unless `-d` or `-w` says so.
 fn with_surroundings(args: QsubArgs, is_on_cluster: bool) -> Result<JobOptions, Refusal> {
-    let QsubArgs { mut options, export_all, exports, script_path, .. } = args;
+    let QsubArgs { mut options, script_path, .. } = args;
     let program = script_path.as_ref().or(options.command.first().filter(|_| !options.interactive));
     let default_name = program
         .and_then(|path| Path::new(path).file_name()?.to_str())
@@ -184,7 +188,7 @@ fn with_surroundings(args: QsubArgs, is_on_cluster: bool) -> Result<JobOptions, 
         let found = fs::canonicalize(path).ok().filter(|path| path.is_dir()).ok_or_else(|| {
             code.because(format!("Requested working directory '{path}' is not a valid directory; create it, or name another"))
         })?;
-        text("the working directory", found.into())
+        surroundings::text("the working directory", found.into())
     };
     options.init_dir =
         options.init_dir.map(|path| resolve(&path, ErrorCode::BadInput)).transpose()?;
@@ -195,21 +199,12 @@ fn with_surroundings(args: QsubArgs, is_on_cluster: bool) -> Result<JobOptions, 
         .or(is_on_cluster.then_some("."));
     options.work_dir = work_dir.map(|path| resolve(path, ErrorCode::BadWorkDir)).transpose()?;
 
-    let named = exports
-        .into_iter()
-        .map(|name| (name.clone().into(), env::var_os(name).unwrap_or_default()));
-    for (name, value) in named.chain(env::vars_os().filter(|_| export_all)) {
-        let name = text("a variable's name", name)?;
-        let value = text(&format!("variable {name}"), value)?;
-        options.env.entry(name).or_insert(value.as_str().into());
-    }
+    surroundings::resolve_start(&mut options)?;
     Ok(options)
 }
 
 fn manifest(options: JobOptions, warnings: &[String]) -> Result<String, Failure> {
-    let whoami = Command::new("id").arg("-un").output()?;
-    let user =
-        whoami.status.success().then(|| String::from_utf8_lossy(&whoami.stdout).trim().to_owned());
+    let user = surroundings::user_name()?;
     let name = object_name(options.job_name.as_deref().unwrap_or_default());
     let job = PbsJob::new(&name, PbsJobSpec { user, options, cancel: false });
     let yaml = pbs_crds::to_yaml(&job).map_err(|error| bad_input(error.to_string()))?;

@@ -7,12 +7,14 @@ use std::{
     process::{self, ExitCode},
 };
 
-use clap::{CommandFactory, FromArgMatches, error::ErrorKind};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, error::ErrorKind};
 use pbs_syntax::{ErrorCode, Refusal};
 
 use crate::{
-    Failure, Route, dashboard, doctor, import, logs, pbsnodes, qdel, qmgr, qstat, qsub, report,
-    simulate, submit_host, switches, tasks, tracejob,
+    Failure, Route,
+    control::{self, Holds},
+    dashboard, doctor, import, logs, pbsnodes, qalter, qdel, qmgr, qstat, qsub, report, simulate,
+    submit_host, switches, tasks, tracejob,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -42,11 +44,14 @@ const QMGR: Exits = Exits::Fixed { usage: 1, failure: 2, unreachable: 3 };
 const ONE: Exits = Exits::Fixed { usage: 1, failure: 1, unreachable: 1 };
 const AS_SSH: Exits = Exits::Fixed { usage: 255, failure: 255, unreachable: 255 };
 
-/// The command whose module has `Args` and `run(name, args, route)`.
+/// The command with this definition and this `run(name, args, route)`, or with those of a module.
 macro_rules! command {
-    ($name:literal, $($module:ident)::+) => {
-        Command::new($name, $($module)::+::Args::command, |command, words, route| {
-            block_on($($module)::+::run(command.name, command.parse(words), route))
+    ($name:literal, $module:ident) => {
+        command!($name, $module::Args::command, $module::run)
+    };
+    ($name:literal, $definition:expr, $run:path) => {
+        Command::new($name, $definition, |command, words, route| {
+            block_on($run(command.name, command.parse(words), route))
         })
     };
 }
@@ -58,6 +63,16 @@ static COMMANDS: &[Command] = &[
     }),
     command!("qstat", qstat),
     command!("qdel", qdel),
+    command!("qhold", || Holds::definition("Keep jobs from starting"), control::hold),
+    command!("qrls", || Holds::definition("Release jobs from holds"), control::release),
+    Command::new("qalter", qalter::definition, |command, words, route| {
+        block_on(qalter::run(command.name, command.matches(words), route))
+    }),
+    command!("qmove", control::Move::command, control::move_to),
+    command!("qorder", control::Order::command, control::order),
+    command!("qsig", control::Signal::command, control::signal),
+    command!("qrerun", control::Rerun::command, control::rerun),
+    command!("qrun", control::Run::command, control::run).exiting(SWITCH),
     command!("logs", logs),
     command!("tracejob", tracejob).exiting(ONE),
     // These talk only to the job's supervisors, and MPI start-up waits for them: no runtime.
@@ -76,13 +91,11 @@ static COMMANDS: &[Command] = &[
     Command::new("qnodes", || pbsnodes::Args::command().about("The same as pbsnodes"), nodes)
         .exiting(ONE),
     command!("qmgr", qmgr).exiting(QMGR),
-    Command::new("qstart", || switch_definition("Let queues start jobs"), switch).exiting(SWITCH),
-    Command::new("qstop", || switch_definition("Keep queues from starting jobs"), switch)
-        .exiting(SWITCH),
-    Command::new("qenable", || switch_definition("Let queues accept jobs"), switch).exiting(SWITCH),
-    Command::new("qdisable", || switch_definition("Keep queues from accepting jobs"), switch)
-        .exiting(SWITCH),
-    Command::new("qterm", || switch_definition("Stop scheduling"), switch).exiting(SWITCH),
+    command!("qstart", || switch("Let queues start jobs"), switches::run).exiting(SWITCH),
+    command!("qstop", || switch("Keep queues from starting jobs"), switches::run).exiting(SWITCH),
+    command!("qenable", || switch("Let queues accept jobs"), switches::run).exiting(SWITCH),
+    command!("qdisable", || switch("Close queues to new jobs"), switches::run).exiting(SWITCH),
+    command!("qterm", || switch("Stop scheduling"), switches::run).exiting(SWITCH),
     command!("import", import),
     command!("submit-host", submit_host),
     command!("dashboard", dashboard),
@@ -103,12 +116,8 @@ fn nodes(command: &Command, words: Vec<OsString>, route: Route) -> Result<u8, Fa
     block_on(pbsnodes::run(command.parse(words), route)).map(|()| 0)
 }
 
-fn switch_definition(about: &'static str) -> clap::Command {
+fn switch(about: &'static str) -> clap::Command {
     switches::Args::command().about(about)
-}
-
-fn switch(command: &Command, words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
-    block_on(switches::run(command.name, command.parse(words), route))
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
@@ -152,16 +161,21 @@ impl Command {
         refusals.first().map_or(0, |refusal| self.exit_code(refusal.code)).into()
     }
 
-    /// Exits after printing the help, the version or a mistake of usage.
     fn parse<T: FromArgMatches>(&self, words: Vec<OsString>) -> T {
+        T::from_arg_matches(&self.matches(words)).unwrap_or_else(|error| self.exit(&error))
+    }
+
+    fn matches(&self, words: Vec<OsString>) -> ArgMatches {
         let is_link = pbs_protocol::COMMANDS.contains(&self.name);
         let called = if is_link { self.name.to_owned() } else { format!("kube-pbs {}", self.name) };
+        // As with getopt, an option may be repeated, and the last one stands.
+        let definition = self.definition().bin_name(called).args_override_self(true);
         let words = iter::once(self.name.into()).chain(words);
-        let matches = self.definition().bin_name(called).try_get_matches_from(words);
-        let error = match matches.and_then(|matches| T::from_arg_matches(&matches)) {
-            Ok(args) => return args,
-            Err(error) => error,
-        };
+        definition.try_get_matches_from(words).unwrap_or_else(|error| self.exit(&error))
+    }
+
+    /// Prints the help, the version or a mistake of usage.
+    fn exit(&self, error: &clap::Error) -> ! {
         let _ = match error.kind() {
             ErrorKind::DisplayVersion => writeln!(io::stdout(), "Version: {VERSION}"),
             _ => error.print(),
@@ -172,7 +186,7 @@ impl Command {
     /// For a command that reads its words itself.
     fn answer_help(&self, words: &[OsString]) {
         if let Some(word) = words.first().filter(|word| *word == "--help" || *word == "--version") {
-            self.parse::<()>(vec![word.clone()]);
+            self.matches(vec![word.clone()]);
         }
     }
 
