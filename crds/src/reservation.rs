@@ -1,12 +1,18 @@
 //! `PbsReservation`: nodes that are set aside for a time.
 
-use jiff::Timestamp;
+use std::ops::Range;
+
+use jiff::{SignedDuration, Timestamp, ToSpan, tz::TimeZone};
 use kube::CustomResource;
-use pbs_syntax::Scalar;
+use pbs_syntax::{Duration, ErrorCode, Refusal, Scalar};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Condition;
+
+/// Over two weeks of a daily reservation, which shows every gap that it ever leaves.
+const MOST_WINDOWS: usize = 16;
+const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 
 /// Which nodes are set aside, when, and for whom.
 #[serde_with::apply(
@@ -83,4 +89,54 @@ pub struct PbsReservationStatus {
     pub node_count: u64,
     /// `Ready`, for the reason `Pending`, `Active` or `Over`; or `Stalled` with what cannot be met.
     pub conditions: Vec<Condition>,
+}
+
+/// The times of a reservation, as seen from one moment.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Windows {
+    /// The present window, if any, and the next few. Empty once the reservation is over.
+    pub times: Vec<Range<Timestamp>>,
+    /// Whether there are more after those.
+    pub goes_on: bool,
+}
+
+impl PbsReservationSpec {
+    /// Ask again whenever a window has ended.
+    pub fn windows(&self, now: Timestamp) -> Result<Windows, Refusal> {
+        let refuse = |detail: String| ErrorCode::IllegalValue.because(detail);
+        let length = match self.duration.0.parse().map_err(|e: Refusal| e.within("duration"))? {
+            Duration(0) => return Err(refuse("the duration must be longer than 0".into())),
+            Duration(seconds) => SignedDuration::from_secs(seconds as i64),
+        };
+        let window = |start: Timestamp| start..start.checked_add(length).unwrap_or(Timestamp::MAX);
+        let Some(repeat) = &self.repeat else {
+            let times = [window(self.start)].into_iter().filter(|only| only.end > now).collect();
+            return Ok(Windows { times, goes_on: false });
+        };
+        if length > SignedDuration::from_hours(7 * 24) {
+            return Err(refuse("a reservation that repeats may last 7 days at most".into()));
+        }
+        if let Some(day) = repeat.days.iter().find(|day| !DAYS.contains(&day.as_str())) {
+            return Err(refuse(format!("{day:?} is not a day; use {}", DAYS.join(", "))));
+        }
+        let zone = match &repeat.time_zone {
+            Some(name) => TimeZone::get(name).map_err(|_| {
+                refuse(format!("{name:?} is not a known time zone; write one like Europe/Berlin"))
+            })?,
+            None => TimeZone::UTC,
+        };
+        let first = zone.to_datetime(self.start);
+        let from = first.date().max(zone.to_datetime(now).date().saturating_sub(8.days()));
+        let days = from.series(1.day()).filter(|date| {
+            let day = DAYS[date.weekday().to_monday_zero_offset() as usize];
+            repeat.days.is_empty() || repeat.days.iter().any(|listed| listed == day)
+        });
+        let mut windows = days
+            .map_while(|date| zone.to_timestamp(date.to_datetime(first.time())).ok())
+            .take_while(|start| repeat.until.is_none_or(|until| *start <= until))
+            .map(window)
+            .filter(|window| window.end > now);
+        let times = windows.by_ref().take(MOST_WINDOWS).collect();
+        Ok(Windows { times, goes_on: windows.next().is_some() })
+    }
 }

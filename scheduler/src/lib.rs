@@ -1,114 +1,137 @@
-//! Decides which jobs start where. Pure: no Kubernetes, no async, no clock.
+//! Decides which jobs start where, and says why the others wait. Pure: no Kubernetes, no async,
+//! no clock.
 //!
-//! Jobs are taken in the order given. One that does not fit is passed over, so it blocks nobody.
+//! A [`Scheduler`] is told of nodes, queues, reservations, waiting jobs and runs as they change.
+//! [`Scheduler::cycle`] then makes one *pass* over the waiting jobs in order of priority. Each
+//! starts, or preempts, or gets a *claim* on the nodes that will be free for it soonest, or is passed
+//! over. A later job may use claimed nodes only if it is gone in time, which is backfill.
 
+mod backfill;
+mod cycle;
 mod explain;
+mod forecast;
+mod history;
+mod limits;
+mod misfits;
 mod node;
+mod old;
+mod pass;
 mod placement;
+mod preemption;
+mod priority;
+mod reason;
+mod reservation;
+mod room;
+mod runs;
+mod site;
+mod waiting;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{collections::BTreeMap, sync::Arc};
 
-pub use explain::{WaitReason, explain};
+pub use cycle::{Decisions, Eviction, Start};
+pub use forecast::{Forecast, Outlook, PlannedStart};
+pub use history::History;
+use jiff::Timestamp;
+pub use limits::{Limit, Scope, Unit, Who};
 pub use node::{Amount, Node, Share};
-use pbs_syntax::{NodeName, Request, Slice};
+pub use old::{Candidate, Cluster, WaitReason, explain, plan};
+use pbs_syntax::{Caps, JobNumber, NodeName, Policy, Preemption, Refusal, RunId};
+pub use reason::Wait;
+pub use reservation::{Access, Reservation};
+pub use waiting::{Job, Owner};
 
-/// Everything that decides whether a job can start.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Cluster {
-    pub scheduling: bool,
-    pub nodes: BTreeMap<NodeName, Node>,
-    pub queues: BTreeMap<String, Queue>,
+/// Seconds since 1970, or a number of them.
+type Seconds = i64;
+/// Later than any real time, and small enough to add to.
+const NEVER: Seconds = i64::MAX / 8;
+
+fn timestamp(time: Seconds) -> Option<Timestamp> {
+    Timestamp::from_second(time).ok()
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Queue {
     pub started: bool,
-    pub max_running: Option<u64>,
-    pub running: u64,
+    pub priority: i32,
+    /// Only the limits on running jobs and on cores are the scheduler's business.
+    pub caps: Caps,
+    /// Names or properties that every node of its jobs must have.
+    pub need_nodes: Vec<String>,
+    /// How its runs give way to the jobs of queues with a higher priority.
+    pub preemptible: Option<Preemption>,
 }
 
-/// A job, or the elements of an array, ready to start.
-#[derive(Debug, Clone, Copy)]
-pub struct Candidate<'a> {
-    pub queue: &'a str,
-    pub request: &'a Request,
-    /// How many copies may start now: 1 for a job, and for an array what its `%limit` leaves.
-    pub copies: u64,
+/// All that decides which job starts next. A new one has the default policy and scheduling off.
+#[derive(Default)]
+pub struct Scheduler {
+    /// Whether any job may start.
+    pub scheduling: bool,
+    settings: priority::Settings,
+    queues: BTreeMap<Arc<str>, Queue>,
+    /// In order of name.
+    sites: Vec<site::Site>,
+    reservations: Vec<Reservation>,
+    waiting: waiting::Waiting,
+    runs: BTreeMap<RunId, runs::Run>,
+    /// The runs that have given up cores, or have been told to.
+    suspended: std::collections::BTreeSet<RunId>,
+    loads: limits::Loads,
+    history: History,
+    pledges: Vec<preemption::Pledge>,
+    pins: BTreeMap<JobNumber, backfill::Pin>,
+    last: cycle::Aftermath,
 }
 
-impl Cluster {
-    pub fn book(&mut self, slice: &Slice) {
-        self.nodes.entry(slice.node.clone()).or_default().book(slice);
+impl Scheduler {
+    /// Sets the policy and the server's limits. A time that cannot be read is reported, and its
+    /// default is used; the rest takes effect.
+    pub fn set_policy(&mut self, policy: &Policy, caps: Caps) -> Result<(), Refusal> {
+        let problem;
+        (self.settings, problem) = priority::Settings::read(policy, caps);
+        problem.map_or(Ok(()), Err)
     }
 
-    pub fn release(&mut self, slice: &Slice) {
-        if let Some(node) = self.nodes.get_mut(&slice.node) {
-            node.release(slice);
+    pub fn set_queue(&mut self, name: &str, queue: Option<Queue>) {
+        match queue {
+            Some(queue) => self.queues.insert(name.into(), queue),
+            None => self.queues.remove(name),
+        };
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<&Node> {
+        Some(&self.sites[self.position(name).ok()?].node)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = (&NodeName, &Node)> {
+        self.sites.iter().map(|site| (&site.name, &site.node))
+    }
+
+    /// Changes a node, which is added if it is new. What runs hold on it stays held.
+    pub fn update_node<T>(&mut self, name: &NodeName, change: impl FnOnce(&mut Node) -> T) -> T {
+        let site = self.site_mut(name);
+        let result = change(&mut site.node);
+        site.measure();
+        result
+    }
+
+    /// Forgets a node. One that still has runs only becomes unavailable.
+    pub fn remove_node(&mut self, name: &NodeName) {
+        match self.position(name) {
+            Ok(site) if self.sites[site].tenants.is_empty() => _ = self.sites.remove(site),
+            Ok(_) => self.update_node(name, |node| node.available = false),
+            Err(_) => {}
         }
     }
 
-    /// The cluster as if batch held all that it could of every shared node. A plan for it shows
-    /// what is worth claiming.
-    pub fn stretched(&self) -> Self {
-        let nodes = self
-            .nodes
-            .iter()
-            .map(|(name, node)| (name.clone(), node.clone().stretched()))
-            .collect();
-        Self { scheduling: self.scheduling, nodes, queues: self.queues.clone() }
+    fn position(&self, name: &NodeName) -> Result<usize, usize> {
+        self.sites.binary_search_by(|site| site.name.cmp(name))
     }
 
-    fn free_cores(&self) -> u64 {
-        self.nodes.values().filter(|node| node.available).map(Node::free_cores).sum()
+    fn site_mut(&mut self, name: &NodeName) -> &mut site::Site {
+        let position = self.position(name).unwrap_or_else(|position| {
+            self.sites.insert(position, site::Site::new(name.clone(), &self.reservations));
+            position
+        });
+        &mut self.sites[position]
     }
-
-    /// What keeps a candidate from starting, whatever the nodes have free.
-    fn policy_against(&self, candidate: &Candidate) -> Option<WaitReason> {
-        let queue = || candidate.queue.to_owned();
-        match self.queues.get(candidate.queue) {
-            _ if !self.scheduling => Some(WaitReason::SchedulingOff),
-            None => Some(WaitReason::QueueMissing { queue: queue() }),
-            Some(Queue { started: false, .. }) => Some(WaitReason::QueueStopped { queue: queue() }),
-            Some(&Queue { max_running: Some(limit), running, .. }) if running >= limit => {
-                Some(WaitReason::QueueLimit { queue: queue(), limit })
-            }
-            Some(_) => (candidate.copies == 0).then_some(WaitReason::ArrayLimit),
-        }
-    }
-}
-
-/// Returns what starts now, with its share of each node, and books it in `cluster`.
-pub fn plan<'a, Key: Clone>(
-    cluster: &mut Cluster,
-    candidates: impl IntoIterator<Item = (Key, Candidate<'a>)>,
-) -> Vec<(Key, Vec<Slice>)> {
-    let mut starts = Vec::new();
-    let mut free_cores = if cluster.scheduling { cluster.free_cores() } else { 0 };
-    // Room only shrinks during a cycle, so a request that failed once is not tried again.
-    let mut misfits = BTreeSet::new();
-    for (key, mut candidate) in candidates {
-        if free_cores == 0 {
-            break;
-        }
-        while candidate.request.cores() <= free_cores
-            && !misfits.contains(candidate.request)
-            && cluster.policy_against(&candidate).is_none()
-        {
-            let available = cluster.nodes.iter().filter(|(_, node)| node.available);
-            let Some(slices) = placement::place(available, candidate.request) else {
-                misfits.insert(candidate.request);
-                break;
-            };
-            for slice in &slices {
-                cluster.book(slice);
-                free_cores -= slice.cores.len();
-            }
-            if let Some(queue) = cluster.queues.get_mut(candidate.queue) {
-                queue.running += 1;
-            }
-            candidate.copies -= 1;
-            starts.push((key.clone(), slices));
-        }
-    }
-    starts
 }

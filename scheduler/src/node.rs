@@ -2,11 +2,15 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-use pbs_syntax::{Chunk, Domain, IndexSet, NodeName, Size, Slice};
+use pbs_syntax::{Domain, IndexSet, NodeName, Size, Slice};
+
+use crate::room::Demand;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Node {
     pub properties: Vec<String>,
+    /// The network switch that it hangs on.
+    pub switch: Option<String>,
     /// Whether jobs may start here now.
     pub available: bool,
     /// Whether its slots are threads rather than cores.
@@ -18,8 +22,9 @@ pub struct Node {
     /// Slots that are not on offer, though the memory that goes with them is.
     pub kept_cores: u64,
     domains: Vec<Domain>,
-    /// Holders of each core. After a restart an ended run and its successor may both be on record.
-    holders: BTreeMap<u32, u32>,
+    held: IndexSet,
+    /// After a restart an ended run and its successor may both be on record for a core.
+    further_holders: BTreeMap<u32, u32>,
     gpu_holders: BTreeMap<u32, u32>,
     charged: Vec<u64>,
     free: IndexSet,
@@ -49,21 +54,12 @@ pub struct Share {
     pub pods: Amount,
 }
 
-/// What the chunks placed on one node add up to.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Demand {
-    cores: u64,
-    gpus: u64,
-    memory: u64,
-    ranks: u32,
-    unbounded: bool,
-}
-
 impl Node {
     /// Sets what the node offers. What is held stays held.
     pub fn offer(&mut self, domains: Vec<Domain>) {
-        let cores = domains.iter().flat_map(|domain| domain.cores.iter());
-        self.free = cores.filter(|core| !self.holders.contains_key(core)).collect();
+        self.free = IndexSet::default();
+        domains.iter().for_each(|domain| self.free.add_all(&domain.cores));
+        self.free.remove_all(&self.held);
         self.domains = domains;
     }
 
@@ -76,7 +72,7 @@ impl Node {
     }
 
     pub fn used(&self) -> Amount {
-        Amount { cores: self.holders.len() as u64, memory: self.charged.iter().sum() }
+        Amount { cores: self.held.len(), memory: self.charged.iter().sum() }
     }
 
     /// This many cores with the memory that goes with them.
@@ -100,9 +96,7 @@ impl Node {
     pub fn free_cores(&self) -> u64 {
         let most =
             self.share.as_ref().map(|share| share.held.cores).into_iter().chain(self.ceiling).min();
-        self.free_slots()
-            .len()
-            .min(most.unwrap_or(u64::MAX).saturating_sub(self.holders.len() as u64))
+        self.free_slots().len().min(most.unwrap_or(u64::MAX).saturating_sub(self.held.len()))
     }
 
     pub fn gpus(&self) -> u64 {
@@ -131,25 +125,35 @@ impl Node {
     }
 
     pub(crate) fn book(&mut self, slice: &Slice) {
-        slice.cores.iter().for_each(|core| *self.holders.entry(core).or_default() += 1);
+        self.book_cores(&slice.cores);
         slice.gpus.iter().for_each(|gpu| *self.gpu_holders.entry(gpu).or_default() += 1);
-        self.free.remove_all(&slice.cores);
         self.charged.resize(self.charged.len().max(slice.memory.len()), 0);
         self.charged.iter_mut().zip(&slice.memory).for_each(|(charged, size)| *charged += size.0);
     }
 
-    pub(crate) fn release(&mut self, slice: &Slice) {
-        for core in slice.cores.iter() {
-            match self.holders.get_mut(&core) {
-                Some(holders @ 2..) => *holders -= 1,
-                _ => {
-                    self.holders.remove(&core);
-                    if self.domains.iter().any(|domain| domain.cores.contains(core)) {
-                        self.free.insert(core);
-                    }
-                }
+    pub(crate) fn book_cores(&mut self, cores: &IndexSet) {
+        let again = self.held.intersection(cores);
+        again.iter().for_each(|core| *self.further_holders.entry(core).or_default() += 1);
+        self.held.add_all(cores);
+        self.free.remove_all(cores);
+    }
+
+    pub(crate) fn release_cores(&mut self, cores: &IndexSet) {
+        let mut freed = cores.clone();
+        self.further_holders.retain(|core, holders| {
+            if cores.contains(*core) {
+                freed.remove(*core);
+                *holders -= 1;
             }
+            *holders > 0
+        });
+        self.held.remove_all(&freed);
+        for domain in &self.domains {
+            self.free.add_all(&domain.cores.intersection(&freed));
         }
+    }
+
+    pub(crate) fn release_memory_and_gpus(&mut self, slice: &Slice) {
         slice
             .gpus
             .iter()
@@ -160,74 +164,37 @@ impl Node {
         }
     }
 
-    /// This node with no job running on it.
-    pub(crate) fn emptied(&self) -> Self {
-        let mut node = Self {
-            holders: BTreeMap::new(),
-            gpu_holders: BTreeMap::new(),
-            charged: Vec::new(),
-            ..self.clone()
-        };
-        node.offer(self.domains.clone());
-        node
+    /// Whether all of `cores` could be given out now.
+    pub(crate) fn has_free(&self, cores: &IndexSet) -> bool {
+        self.free_among(cores) == cores.len()
     }
 
-    /// This node as if batch held all that it could.
-    pub(crate) fn stretched(mut self) -> Self {
-        self.share.iter_mut().for_each(|share| (share.held, share.only) = (share.reachable, None));
-        self
+    pub(crate) fn free_among(&self, cores: &IndexSet) -> u64 {
+        self.free_slots().intersection(cores).len()
     }
 
-    pub(crate) fn is_called(&self, own_name: &NodeName, name: &str) -> bool {
-        own_name.answers_to(name) || self.properties.iter().any(|property| property == name)
-    }
-
-    /// How many copies of `chunk` fit beside `demand`.
-    pub(crate) fn room_for(&self, chunk: &Chunk, demand: Demand) -> u64 {
-        let free_gpus =
-            || (0..self.domains.len()).flat_map(|domain| self.free_gpus_in(domain)).count() as u64;
-        let by_gpus = if chunk.gpus == 0 {
-            u64::MAX
-        } else {
-            free_gpus().saturating_sub(demand.gpus) / u64::from(chunk.gpus)
-        };
-        let by_cores =
-            by_gpus.min(self.free_cores().saturating_sub(demand.cores) / u64::from(chunk.cores));
-        if by_cores == 0 {
-            return 0;
-        }
-        by_cores.min(self.free_memory().0.saturating_sub(demand.memory) / self.charge(chunk).max(1))
-    }
-
-    /// A chunk that names no memory is charged its cores' share of the node's.
-    fn charge(&self, chunk: &Chunk) -> u64 {
-        chunk.memory.map_or_else(|| self.share_of(chunk.cores.into()).memory, |size| size.0)
-    }
-
-    pub(crate) fn add(&self, demand: &mut Demand, chunk: &Chunk, copies: u32) {
-        demand.cores += u64::from(chunk.cores) * u64::from(copies);
-        demand.gpus += u64::from(chunk.gpus) * u64::from(copies);
-        demand.memory += self.charge(chunk) * u64::from(copies);
-        demand.ranks += chunk.ranks * copies;
-        demand.unbounded |= chunk.memory.is_none();
+    /// How many of `cores` no run holds.
+    pub(crate) fn unheld_among(&self, cores: &IndexSet) -> u64 {
+        self.free.intersection(cores).len()
     }
 
     /// Picks cores and memory for a demand that fits: from the fullest NUMA domain that holds all
     /// of it, or else from as few domains as possible. A domain with the GPUs comes first.
-    pub(crate) fn carve(&self, name: &NodeName, mut demand: Demand, exclusive: bool) -> Slice {
-        if exclusive {
-            demand.cores = self.free_cores();
+    /// Cores of `spared` are taken only if the others are too few.
+    pub(crate) fn carve(&self, name: &NodeName, wanted: Demand, spared: &IndexSet) -> Slice {
+        let demand = Amount { cores: wanted.room.cores as u64, memory: wanted.room.memory as u64 };
+        let gpus = wanted.room.gpus as u64;
+        let mut slots = self.free_slots();
+        if !spared.is_empty() && slots.len() - self.free_among(spared) >= demand.cores {
+            slots.to_mut().remove_all(spared);
         }
-        let free: Vec<_> = self
-            .domains
-            .iter()
-            .map(|domain| domain.cores.intersection(&self.free_slots()))
-            .collect();
+        let free: Vec<_> =
+            self.domains.iter().map(|domain| domain.cores.intersection(&slots)).collect();
         let mut order: Vec<_> = (0..free.len()).collect();
         order.sort_by_key(|&domain| {
             let cores = free[domain].len();
             let holds_all = cores >= demand.cores && self.free_memory_in(domain) >= demand.memory;
-            let lacks_gpus = demand.gpus.saturating_sub(self.free_gpus_in(domain).count() as u64);
+            let lacks_gpus = gpus.saturating_sub(self.free_gpus_in(domain).count() as u64);
             (lacks_gpus, if holds_all { cores } else { u64::MAX - cores })
         });
         let cores: IndexSet = order
@@ -254,13 +221,13 @@ impl Node {
             gpus: order
                 .iter()
                 .flat_map(|&domain| self.free_gpus_in(domain))
-                .take(demand.gpus as usize)
+                .take(gpus as usize)
                 .collect(),
             threads: self.threads,
             fenced: self.share.is_some(),
             memory,
-            bounded: !demand.unbounded,
-            ranks: demand.ranks,
+            bounded: !wanted.unbounded,
+            ranks: wanted.ranks,
         }
     }
 }

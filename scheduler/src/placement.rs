@@ -1,84 +1,158 @@
 //! Finds nodes for all the chunks of a request, or for none.
 
-use std::{cmp::Reverse, collections::VecDeque};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, VecDeque},
+};
 
-use pbs_syntax::{Chunk, NodeName, Request, Slice, Spread};
+use pbs_syntax::{Request, Spread};
 
-use crate::node::{Demand, Node};
+use crate::{
+    room::{Demand, Room},
+    site::Site,
+};
 
-type Named<'a> = (&'a NodeName, &'a Node);
+/// A node's position, and the room that may be used there.
+pub(crate) type Offer = (usize, Room);
+/// The first node has the request's first chunk, where the script runs.
+pub(crate) type Layout = Vec<(usize, Demand)>;
 
-/// Nodes are filled in the order given, which keeps the later ones whole for wide jobs.
-/// The first slice holds the request's first chunk, where the script runs.
-pub(crate) fn place<'a>(
-    nodes: impl Iterator<Item = Named<'a>>,
-    request: &Request,
-) -> Option<Vec<Slice>> {
-    let mut usable = nodes.filter(|(_, node)| match node.free_cores() {
-        0 => false,
-        free => !request.exclusive || free == node.cores(),
-    });
-    if request.spread == Spread::Pack || request.node_count() == 1 {
-        usable.find_map(|node| Layout::new(&[node], request).complete())
-    } else {
-        Layout::new(&usable.collect::<Vec<_>>(), request).complete()
+pub(crate) fn cores_of(layout: &Layout) -> i64 {
+    layout.iter().map(|(_, demand)| demand.room.cores).sum()
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Placer<'a> {
+    pub sites: &'a [Site],
+    pub request: &'a Request,
+    /// What every node must be called.
+    pub need_nodes: &'a [String],
+}
+
+impl Placer<'_> {
+    /// Nodes are filled in the order given.
+    pub fn place(&self, offers: impl Iterator<Item = Offer>) -> Option<Layout> {
+        let mut usable = self.usable(offers);
+        if self.needs_one_node() {
+            return usable.find_map(|offer| self.lay_out(&[offer]));
+        }
+        let [chunk] = self.request.chunks.as_slice() else {
+            return self.lay_out(&usable.collect::<Vec<_>>());
+        };
+        let (mut taken, mut missing) = (Vec::new(), i64::from(chunk.count));
+        while missing > 0 {
+            let offer = usable.next()?;
+            missing -= self.sites[offer.0].copies_of(chunk, offer.1);
+            taken.push(offer);
+        }
+        self.lay_out(&taken)
+    }
+
+    pub fn fits(&self, offers: impl Iterator<Item = Offer>) -> bool {
+        match self.request.chunks.as_slice() {
+            [chunk] if !self.needs_one_node() => {
+                let mut missing = i64::from(chunk.count);
+                self.usable(offers).any(|(site, room)| {
+                    missing -= self.sites[site].copies_of(chunk, room);
+                    missing <= 0
+                })
+            }
+            _ => self.place(offers).is_some(),
+        }
+    }
+
+    /// Like [`Self::place`], under as few switches as it can: the one with the least room that
+    /// holds it all, or else the roomiest first.
+    pub fn place_near(&self, offers: impl Iterator<Item = Offer>) -> Option<Layout> {
+        if self.needs_one_node() {
+            return self.place(offers);
+        }
+        let mut switches = BTreeMap::<_, (i64, Vec<Offer>)>::new();
+        for (position, room) in self.usable(offers) {
+            let site = &self.sites[position];
+            let (copies, offers) = switches.entry(site.node.switch.as_deref()).or_default();
+            let chunks = self.request.chunks.iter();
+            *copies += chunks.map(|chunk| site.copies_of(chunk, room)).sum::<i64>();
+            offers.push((position, room));
+        }
+        // Nodes with no switch are not known to be near each other.
+        let strays = switches.remove(&None).unwrap_or_default().1;
+        let mut switches: Vec<_> = switches.into_values().collect();
+        switches.sort_by_key(|(copies, _)| *copies);
+        let needed = self.request.node_count() as i64;
+        let mut large = switches.iter().filter(|(copies, _)| *copies >= needed);
+        large.find_map(|(_, offers)| self.place(offers.iter().copied())).or_else(|| {
+            self.place(switches.iter().rev().flat_map(|(_, offers)| offers).chain(&strays).copied())
+        })
+    }
+
+    pub fn needs_one_node(&self) -> bool {
+        self.request.spread == Spread::Pack || self.request.node_count() == 1
+    }
+
+    /// Whether some chunk could go there.
+    pub fn is_usable(&self, (position, room): Offer) -> bool {
+        let site = &self.sites[position];
+        let mut chunks = self.request.chunks.iter();
+        (!self.request.exclusive || room.cores >= site.whole.cores)
+            && chunks.any(|chunk| room.covers(site.charge(chunk)) && site.has_all(&chunk.names))
+            && site.has_all(self.need_nodes)
+    }
+
+    fn usable(&self, offers: impl Iterator<Item = Offer>) -> impl Iterator<Item = Offer> {
+        offers.filter(|offer| offer.1.cores > 0 && self.is_usable(*offer))
+    }
+
+    fn lay_out(&self, offers: &[Offer]) -> Option<Layout> {
+        let mut draft = Draft { placer: self, offers, used: vec![None; offers.len()] };
+        draft.match_chunks_to_own_nodes()?;
+        draft.pack_other_chunks()?;
+        let used = offers.iter().zip(draft.used);
+        let mut used: Vec<_> = used.filter_map(|((site, _), used)| Some((*site, used?))).collect();
+        used.sort_by_key(|(_, (chunk, _))| *chunk);
+        let finish = |(site, (_, mut demand)): (usize, (usize, Demand))| {
+            if self.request.exclusive {
+                demand.room.cores = self.sites[site].whole.cores;
+            }
+            (site, demand)
+        };
+        Some(used.into_iter().map(finish).collect())
     }
 }
 
-struct Layout<'a> {
-    nodes: &'a [Named<'a>],
-    request: &'a Request,
+struct Draft<'a> {
+    placer: &'a Placer<'a>,
+    offers: &'a [Offer],
     /// For each node in use, the earliest chunk on it and what they all add up to.
     used: Vec<Option<(usize, Demand)>>,
 }
 
-impl<'a> Layout<'a> {
-    fn new(nodes: &'a [Named<'a>], request: &'a Request) -> Self {
-        Self { nodes, request, used: vec![None; nodes.len()] }
+impl Draft<'_> {
+    fn copies(&self, node: usize, chunk: usize) -> i64 {
+        let (site, room) = self.offers[node];
+        let used = self.used[node].map(|(_, demand)| demand.room).unwrap_or_default();
+        self.placer.sites[site].copies_of(&self.placer.request.chunks[chunk], room - used)
     }
 
-    fn complete(mut self) -> Option<Vec<Slice>> {
-        self.match_chunks_to_own_nodes()?;
-        self.pack_other_chunks()?;
-        let mut used: Vec<_> = self
-            .nodes
-            .iter()
-            .zip(&self.used)
-            .filter_map(|(node, used)| Some((node, (*used)?)))
-            .collect();
-        used.sort_by_key(|(_, (chunk, _))| *chunk);
-        let exclusive = self.request.exclusive;
-        Some(
-            used.into_iter()
-                .map(|((name, node), (_, demand))| node.carve(name, demand, exclusive))
-                .collect(),
-        )
-    }
-
-    fn room(&self, node: usize, chunk: &Chunk) -> u64 {
-        let (name, books) = self.nodes[node];
-        if !chunk.names.iter().all(|wanted| books.is_called(name, wanted)) {
-            return 0;
-        }
-        books.room_for(chunk, self.used[node].map(|(_, demand)| demand).unwrap_or_default())
-    }
-
-    fn put(&mut self, node: usize, chunk: usize, copies: u32) {
-        let (earliest, demand) = self.used[node].get_or_insert((chunk, Demand::default()));
-        *earliest = chunk.min(*earliest);
-        self.nodes[node].1.add(demand, &self.request.chunks[chunk], copies);
+    fn put(&mut self, node: usize, index: usize, copies: u32) {
+        let (site, chunk) = (self.offers[node].0, &self.placer.request.chunks[index]);
+        let (earliest, demand) = self.used[node].get_or_insert((index, Demand::default()));
+        *earliest = index.min(*earliest);
+        demand.room += self.placer.sites[site].charge(chunk).times(copies.into());
+        demand.ranks += chunk.ranks * copies;
+        demand.unbounded |= chunk.memory.is_none();
     }
 
     /// A bipartite matching: first fit alone would give `1+1:big` the only big node for its first part.
     fn match_chunks_to_own_nodes(&mut self) -> Option<()> {
-        let chunks = &self.request.chunks;
-        let fitting = |chunk: &Chunk| -> Vec<usize> {
-            (0..self.nodes.len())
-                .filter(|&node| chunk.own_node && self.room(node, chunk) > 0)
+        let chunks = &self.placer.request.chunks;
+        let fitting = |chunk: usize| -> Vec<usize> {
+            (0..self.offers.len())
+                .filter(|&node| chunks[chunk].own_node && self.copies(node, chunk) > 0)
                 .collect()
         };
-        let fitting: Vec<_> = chunks.iter().map(fitting).collect();
-        let mut owners = vec![None; self.nodes.len()];
+        let fitting: Vec<_> = (0..chunks.len()).map(fitting).collect();
+        let mut owners = vec![None; self.offers.len()];
         for (index, chunk) in chunks.iter().enumerate().filter(|(_, chunk)| chunk.own_node) {
             let mut untried = fitting[index].iter();
             for _ in 0..chunk.count {
@@ -98,16 +172,15 @@ impl<'a> Layout<'a> {
 
     /// First fit, the chunks that are hardest to place first.
     fn pack_other_chunks(&mut self) -> Option<()> {
-        let request = self.request;
-        let mut chunks: Vec<_> =
-            request.chunks.iter().enumerate().filter(|(_, chunk)| !chunk.own_node).collect();
+        let chunks = self.placer.request.chunks.iter();
+        let mut chunks: Vec<_> = chunks.enumerate().filter(|(_, chunk)| !chunk.own_node).collect();
         chunks.sort_by_key(|(_, chunk)| Reverse((chunk.names.len(), chunk.cores, chunk.memory)));
         for (index, chunk) in chunks {
             let mut left = chunk.count;
-            let mut nodes = 0..self.nodes.len();
+            let mut nodes = 0..self.offers.len();
             while left > 0 {
                 let node = nodes.next()?;
-                let copies = self.room(node, chunk).min(left.into()) as u32;
+                let copies = self.copies(node, index).min(left.into()) as u32;
                 if copies > 0 {
                     self.put(node, index, copies);
                     left -= copies;
