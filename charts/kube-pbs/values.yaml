@@ -23,6 +23,12 @@ queues:
 #     unixUsers: [alice]      # accounts that they may run as, besides those namespaces' guests
 access: []
 
+accounting:
+  # A Secret in this namespace with a PostgreSQL URL, and perhaps a ca.crt. Without one, records
+  # last only as long as their jobs.
+  secretName: ""
+  urlKey: url
+
 operator:
   resources:
     requests: {cpu: 100m, memory: 128Mi}

@@ -261,6 +261,7 @@ impl Agent {
                     self.runs.remove(&id);
                 }
             }
+            Order::Keep(sealed) => self.host.outbox.keep(sealed),
             Order::DiscardOutput(job) => {
                 let host = self.host.clone();
                 tokio::task::spawn_blocking(move || host.spool.discard_output(job));

@@ -16,6 +16,7 @@ use tokio::sync::watch;
 
 use crate::{
     Settings,
+    accounting::Outbox,
     accounts::Accounts,
     health::{self, Doctor},
     install,
@@ -35,6 +36,7 @@ pub struct Host {
     /// What the operator has said to check, and the scratch directory.
     pub checks: watch::Sender<(HealthChecks, Option<String>)>,
     pub spool: Spool,
+    pub outbox: Outbox,
     pub spawner: Spawner,
     pub accounts: Accounts,
     pub operator: Operator,
@@ -81,6 +83,7 @@ impl Host {
         let spawner = Spawner::new(settings.places.state_dir.clone());
         Ok(Self {
             operator: Operator::new(&settings),
+            outbox: Outbox::open(&settings.places.state_dir, &spool.runs()?)?,
             checks: watch::Sender::default(),
             settings,
             topology,

@@ -4,6 +4,7 @@
 //! The agent holds nothing that matters. Jobs and their results are with the supervisors and on
 //! disk, so it may be killed at any time.
 
+mod accounting;
 mod accounts;
 mod agent;
 mod environment;
@@ -119,6 +120,7 @@ pub async fn run(mut settings: Settings) -> Result<(), Error> {
     host.tend();
     tokio::select! {
         never = host.watch_health() => match never {},
+        never = host.outbox.deliver(&host.operator) => match never {},
         never = host.tend_neighbours() => match never {},
         never = socket::serve(listener, host.clone()) => match never {},
         () = agent.obey(settings.ready_port) => Err(Error::Stranded),

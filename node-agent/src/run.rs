@@ -61,11 +61,13 @@ impl Relay {
     /// Follows the run to its end. Without a `launch`, an earlier agent has started it.
     pub async fn follow(mut self, launch: Option<Launch>) {
         let mut supervisor = None;
+        let ticket = self.host.outbox.ticket(self.id, launch.as_ref());
         let mut outcome = self.outcome(launch, &mut supervisor).await;
         if self.may_have_files {
             self.deliver(&mut outcome).await;
         }
         self.host.neighbours().remove(self.id);
+        self.host.outbox.run_ended(self.id, ticket, &outcome);
         let _ = self.states.send((self.id, RunState::Ended(outcome)));
         while self.orders.changed().await.is_ok() {}
         let _ = fs::remove_dir_all(self.host.spool.run_directory(self.id));

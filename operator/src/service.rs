@@ -76,7 +76,7 @@ impl Service {
         Self(Arc::new(Shared {
             configurer: Configurer::new(client.clone(), settings, state.clone()),
             dashboard: Dashboard::new(client.clone(), settings, state.clone()),
-            accounting: Accounting::new(client.clone(), settings, state.clone()),
+            accounting: Accounting::new(state.clone()),
             state,
             term,
             leader: Uuid::new_v4(),
@@ -266,15 +266,17 @@ impl Commands for Service {
     }
 
     async fn jobs(&self, request: Request<JobQuery>) -> Reply<Self::JobsStream> {
-        let matches =
-            self.ask(request, |state, caller, query| state.query_jobs(caller, &query)).await?;
-        let views = matches.into_iter().flat_map(|found| -> Box<dyn Iterator<Item = _> + Send> {
-            match found {
-                Ok(found) => Box::new(found.into_views().map(Ok)),
-                Err(refusal) => Box::new(std::iter::once(Err(refusal))),
-            }
+        let (matches, caller, query) = self
+            .ask(request, |state, caller, query| {
+                (state.query_jobs(caller, &query), caller.clone(), query)
+            })
+            .await?;
+        let recall = self.0.accounting.recall(caller, query);
+        let views = stream::iter(matches).flat_map(move |found| match found {
+            Ok(found) => stream::iter(found.into_views().map(Ok)).boxed(),
+            Err(refusal) => recall(refusal),
         });
-        Ok(Response::new(stream::iter(views).map(Ok).boxed()))
+        Ok(Response::new(views.map(Ok).boxed()))
     }
 
     async fn queues(&self, request: Request<Everything>) -> Reply<Self::QueuesStream> {

@@ -43,6 +43,8 @@ pub enum Order {
     Signal(RunId, i32),
     /// The run's result is in the API server, so the node may drop it.
     Forget(RunId),
+    /// Keep this among the node's accounting records until the database has it.
+    Keep(crate::Sealed),
     /// The job is gone, and so may be the output that the node kept for it.
     DiscardOutput(Uuid),
     /// What to check, and the scratch directory if it is not the default.
@@ -198,6 +200,9 @@ pub struct Launch {
     pub secret: String,
     pub terms: Arc<RunTerms>,
     pub setup: NodeSetup,
+    /// To be handed back with the outcome, if there is an accounting database.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ticket: Option<crate::Sealed>,
 }
 
 /// What is the same on all the nodes of a run.

@@ -24,7 +24,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use demo::demo;
 pub use image::Image;
-pub use programs::Mpi;
+pub use programs::{Mpi, postgresql};
 
 use crate::{
     control_plane::ControlPlane, kubelets::Kubelets, processes::Processes, programs::Programs,

@@ -72,7 +72,11 @@ pub fn install(
             "--address",
             &address.to_string(),
         ])
-        .env("KUBECONFIG", kubeconfig);
+        .env("KUBECONFIG", kubeconfig)
+        .envs(std::env::vars_os().filter(|(name, _)| {
+            name == pbs_protocol::DATABASE_URL_VARIABLE
+                || name == pbs_protocol::DATABASE_CA_VARIABLE
+        }));
     processes.start(layout, "operator", operator)?;
     processes.wait_for("the operator", || Ok(TcpStream::connect((address, GRPC_PORT))?))?;
     let read_authority = [

@@ -102,6 +102,11 @@ fn kubernetes() -> Result<PathBuf> {
     Ok(from_conda(INSTALLATION, &PACKAGES)?.join("bin"))
 }
 
+/// The `bin` directory of a PostgreSQL to try accounting with.
+pub fn postgresql() -> Result<PathBuf> {
+    Ok(from_conda("postgresql-18", &["postgresql=18"])?.join("bin"))
+}
+
 /// Stock MPI packages, to try jobs with.
 pub struct Mpi {
     /// Debian's Open MPI and MPICH, to be laid over a node's `/usr`.

@@ -46,6 +46,14 @@ spec:
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- with .Values.accounting }}
+            {{- if .secretName }}
+            - name: KUBE_PBS_DATABASE_URL
+              valueFrom: {secretKeyRef: {name: {{ quote .secretName }}, key: {{ quote .urlKey }}}}
+            - name: KUBE_PBS_DATABASE_CA
+              valueFrom: {secretKeyRef: {name: {{ quote .secretName }}, key: ca.crt, optional: true}}
+            {{- end }}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: 15001}
             - {name: tunnel, containerPort: 15002}

@@ -46,8 +46,12 @@ impl Rights<'_> {
         self.role >= Role::Operator || self.owns(job)
     }
 
+    pub fn may_list_all(&self) -> bool {
+        self.sees_all_jobs || self.role >= Role::Operator
+    }
+
     pub fn may_list(&self, job: &Job) -> bool {
-        self.sees_all_jobs || self.may_end(job)
+        self.may_list_all() || self.owns(job)
     }
 
     /// Whether the caller may read the job's variables, arguments and output.

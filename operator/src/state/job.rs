@@ -101,6 +101,8 @@ pub struct Job {
     pub output_hosts: Vec<NodeName>,
     pub usage: Option<Usage>,
     pub ending: Option<Ending>,
+    /// Elements that have ended while they waited, until accounting has taken note of them.
+    pub dropped: Vec<(IndexSet, Ending)>,
 
     pub stored: Stored,
     /// Something has changed that must reach the API server now.
@@ -158,6 +160,7 @@ impl Job {
             // A `qsub` job has its number already, and may well start before it needs a status.
             must_write: status.observed_generation != generation
                 && (submission.is_none() || status.id.is_some()),
+            dropped: Vec::new(),
             listing: Listing::default(),
             stored,
             submission,
@@ -313,6 +316,7 @@ impl Job {
             Phase::Cancelled => self.elements.cancelled.add_all(&dropped),
             _ => self.elements.failed.add_all(&dropped),
         }
+        self.dropped.push((dropped, ending.clone()));
         self.end_if_done(ending);
     }
 

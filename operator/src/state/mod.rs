@@ -185,6 +185,7 @@ impl State {
             self.schedule_among_pods();
             self.settle_touched();
         }
+        self.send_statements();
         self.start_writes();
         let numbers = &mut self.numbers;
         if !numbers.is_reserving && numbers.next + NUMBER_BLOCK / 2 > numbers.reserved_until {
@@ -321,6 +322,7 @@ impl State {
         }
         let Some(job) = self.jobs.get_mut(&uid) else { return };
         job.listing = listing;
+        self.accounts.note_dropped(job);
         if std::mem::take(&mut job.must_write) {
             self.queue_write(uid);
         }

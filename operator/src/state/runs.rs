@@ -130,6 +130,14 @@ impl Run {
             }
             _ => first,
         };
+        let ending = Ending::of(outcome, now);
+        Some(Ending { at: ending.at.max(self.status.started_at), ..ending })
+    }
+}
+
+impl Ending {
+    /// What one node's outcome amounts to.
+    pub fn of(outcome: &Outcome, now: Timestamp) -> Self {
         let because = |reason| Remark::new(reason, &outcome.message);
         let mut remark = match (outcome.cause, outcome.exit_status) {
             (Cause::Exited, Some(0)) => Remark::new(Reason::Completed, "exited with status 0"),
@@ -152,11 +160,7 @@ impl Run {
             remark.comment.extend(["; ", &outcome.message]);
         }
         let at = outcome.ended_at.and_then(|second| Timestamp::from_second(second).ok());
-        Some(Ending {
-            remark,
-            exit_status: outcome.exit_status,
-            at: at.unwrap_or(now).max(self.status.started_at),
-        })
+        Self { remark, exit_status: outcome.exit_status, at: at.unwrap_or(now) }
     }
 }
 
@@ -278,6 +282,7 @@ impl State {
                         secret,
                         terms,
                         setup,
+                        ticket: self.ticket(id, position),
                     })),
                 )
             });
@@ -398,6 +403,7 @@ impl State {
         });
         let is_rerunnable = job.options.rerunnable != Some(false) && !job.options.interactive;
         let verdict = run.verdict(is_rerunnable, self.now).or(given_up);
+        self.accounts.run_ended(job, &run, verdict.as_ref(), self.now);
         self.overview.run_ended(job, &run, verdict.as_ref());
         match verdict {
             None => job.requeue(&run),

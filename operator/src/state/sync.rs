@@ -226,7 +226,8 @@ impl State {
     }
 
     pub fn job_deleted(&mut self, uid: Uuid) {
-        let Some(job) = self.take_job(uid) else { return };
+        let Some(mut job) = self.take_job(uid) else { return };
+        self.accounts.job_deleted(&mut job, self.now);
         for (attempt, run) in job.runs.iter().filter(|(_, run)| run.peers.is_some()) {
             let id = RunId { job: uid, attempt: *attempt };
             run.node_names()
