@@ -17,6 +17,7 @@ mod index_set;
 mod options;
 mod output;
 mod policy;
+pub mod qmgr;
 mod qsub;
 mod request;
 mod resources;
@@ -24,6 +25,7 @@ mod run;
 mod signal;
 mod size;
 mod staging;
+pub mod torque_files;
 
 pub use array::ArrayRequest;
 pub use chunks::{Chunk, Spread};
@@ -57,6 +59,12 @@ pub fn abridged(message: &str) -> String {
         &message[..message.floor_char_boundary(KEPT)],
         &message[message.ceil_char_boundary(message.len() - KEPT)..]
     )
+}
+
+/// The lines of a settings file, without a byte-order mark or what ends them.
+fn numbered_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    (1..).zip(lines.flat_map(|line| line.split('\r')).map(str::trim_end))
 }
 
 /// Reads plain decimal digits; `str::parse` would also take a sign.
