@@ -30,6 +30,8 @@ accounting:
   urlKey: url
 
 operator:
+  # One leads, and the others stand by; see docs/faults.md.
+  replicas: 2
   resources:
     requests: {cpu: 100m, memory: 128Mi}
   nodeSelector: {}

@@ -21,9 +21,18 @@ pub const OPERATOR_NAME: &str = "operator.kube-pbs.io";
 /// The operator's ports: gRPC over TLS, and the HTTP port through which it is tunnelled.
 pub const GRPC_PORT: u16 = 15001;
 pub const TUNNEL_PORT: u16 = 15002;
-/// The latter as the API server's service proxy names it, and what it upgrades connections to.
+/// Where a replica answers the kubelet's probes itself, whoever leads.
+pub const PROBE_PORT: u16 = 15000;
+/// The tunnel's port as the API server's service proxy names it, and what it upgrades connections to.
 pub const TUNNEL_SERVICE: &str = "kube-pbs-operator:tunnel";
 pub const TUNNEL_PROTOCOL: &str = "kube-pbs";
+/// How many unread bytes a call and a connection may hold. The second is never reached, so a
+/// stalled command cannot hold up the orders and reports that share its connection.
+pub const CALL_WINDOW: u32 = 256 << 10;
+pub const CONNECTION_WINDOW: u32 = i32::MAX as u32;
+/// Callers ping the operator this often, and give it up in time to find its successor.
+pub const PING_INTERVAL: std::time::Duration = std::time::Duration::from_secs(4);
+pub const PING_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(7);
 /// The header in which a command presents the secret of its `PbsSession`.
 pub const SESSION_HEADER: &str = "pbs-session";
 /// The ConfigMap, in the operator's namespace, whose `ca.crt` vouches for the operator.

@@ -70,7 +70,7 @@ rules:
     verbs: [get]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, create, patch]
+    verbs: [get, list, watch, create, update, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

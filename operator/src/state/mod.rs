@@ -43,7 +43,6 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
 pub use mail::Mail;
-pub use nodes::Connection;
 use pbs_crds::{
     JobCounts, PbsJob, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsServer, PbsServerSpec,
     PbsServerStatus,
@@ -56,6 +55,7 @@ pub use templates::DEDICATED_TAINT;
 use uuid::Uuid;
 
 use self::{job::Job, nodes::NodeEntry};
+pub use crate::overload::Connection;
 
 /// How many job numbers are reserved in the ledger at a time.
 pub const NUMBER_BLOCK: u64 = 1000;

@@ -8,10 +8,9 @@ use pbs_crds::{Gpu, HealthChecks, Mode, NodeFacts, NodeTemplate, PbsNode, SlotKi
 use pbs_protocol::{FenceState, Hello, HostReport, NodeSetup, Order};
 use pbs_scheduler::Share;
 use pbs_syntax::{Cause, IndexSet, NodeName, Outcome, RunId, RunState, Size, Slice, Stop};
-use tokio::sync::mpsc::UnboundedSender;
 
 use super::{
-    State,
+    Connection, State,
     sharing::Tenancy,
     templates::{self, Machine},
 };
@@ -22,9 +21,6 @@ const LONG_REST: SignedDuration = SignedDuration::from_mins(10);
 const FAILURES_IN_A_ROW: usize = 4;
 /// How long agents have to find a new operator before their nodes are written down as down.
 const RECONNECT_GRACE: SignedDuration = SignedDuration::from_secs(5);
-
-/// One stream to an agent. Reports from any but the node's latest are out of date.
-pub type Connection = UnboundedSender<Order>;
 
 #[derive(Default)]
 pub struct NodeEntry {

@@ -5,7 +5,7 @@ use pbs_crds::{IsolationKind, NodeFacts, Phase, Submission};
 use pbs_protocol::{Hello, KnownRun, Order};
 use pbs_syntax::{Cause, Domain, Outcome, RunId, RunState, Size};
 use serde_json::{Value, from_value, json};
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::mpsc::Receiver;
 
 use super::*;
 
@@ -28,7 +28,7 @@ fn operator(term: u64) -> State {
 struct Agent {
     name: NodeName,
     connection: Connection,
-    orders: UnboundedReceiver<Order>,
+    orders: Receiver<Order>,
 }
 
 impl Agent {
@@ -47,7 +47,7 @@ impl Agent {
             uname: String::new(),
             message: None,
         };
-        let (connection, orders) = unbounded_channel();
+        let (connection, orders) = Connection::open();
         let hello = Hello {
             incarnation: incarnation.into(),
             facts,
