@@ -24,6 +24,8 @@ enum Role {
     Operator(pbs_operator::Settings),
     /// Run a node agent
     Agent(pbs_node_agent::Settings),
+    /// Run the agent of a submit host outside Kubernetes
+    SubmitAgent(pbs_node_agent::SubmitSettings),
     /// Remove kube-pbs from this host, after the chart has been uninstalled
     CleanHost {
         #[command(flatten)]
@@ -87,6 +89,7 @@ fn run(role: Role) -> Result<u8> {
         Role::Sandbox(settings) => return pbs_sandbox::run(&settings),
         Role::Operator(settings) => serve(pbs_operator::run(settings))?,
         Role::Agent(settings) => serve(pbs_node_agent::run(settings))?,
+        Role::SubmitAgent(settings) => serve(pbs_node_agent::run_submit_only(settings))?,
         Role::CleanHost { places, kill_jobs } => pbs_node_agent::clean_host(&places, kill_jobs)?,
         Role::Image(image) => image.build()?,
         Role::ApplyDefinitions => serve(pbs_operator::apply_definitions())?,

@@ -3,20 +3,15 @@
 //! The connection is tunnelled through the API server. Who the caller is, Kubernetes decides: they
 //! create a `PbsSession` with their claims, which is admitted only if RBAC grants them.
 
-use std::{env, io};
+use std::env;
 
-use http::{
-    StatusCode,
-    header::{CONNECTION, UPGRADE},
-};
-use hyper::upgrade::Upgraded;
 use k8s_openapi::api::{
     authorization::v1::{ResourceRule, SelfSubjectRulesReview, SelfSubjectRulesReviewSpec},
     core::v1::ConfigMap,
 };
-use kube::{Api, Client, Config, api::PostParams, client::Body};
+use kube::{Api, Client, Config, api::PostParams};
 use pbs_crds::{PbsSession, PbsSessionSpec, Role};
-use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME, TUNNEL_PROTOCOL, TUNNEL_SERVICE};
+use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME, tunnel};
 use tonic::{
     Status,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
@@ -86,13 +81,10 @@ impl Cluster {
                 endpoint.tls_config(ClientTlsConfig::new().ca_certificate(authority))
             })
             .map_err(|error| Status::unavailable(error.to_string()))?;
-        let (client, path) = (
-            self.client.clone(),
-            format!("/api/v1/namespaces/{}/services/{TUNNEL_SERVICE}/proxy/", self.home),
-        );
+        let (client, home) = (self.client.clone(), self.home.clone());
         Ok((
             endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
-                tunnel(client.clone(), path.clone())
+                tunnel(client.clone(), home.clone())
             })),
             secret,
         ))
@@ -103,22 +95,6 @@ impl Cluster {
         let review = SelfSubjectRulesReview { spec, ..Default::default() };
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await?;
         Ok(review.status.map(|status| status.resource_rules).unwrap_or_default())
-    }
-}
-
-async fn tunnel(
-    client: Client,
-    path: String,
-) -> Result<Upgraded, Box<dyn std::error::Error + Send + Sync>> {
-    let request =
-        http::Request::get(path).header(CONNECTION, "Upgrade").header(UPGRADE, TUNNEL_PROTOCOL);
-    let response = client.send(request.body(Body::empty())?).await?;
-    match response.status() {
-        StatusCode::SWITCHING_PROTOCOLS => Ok(hyper::upgrade::on(response).await?),
-        status => {
-            Err(io::Error::other(format!("the API server answered {status} for the operator"))
-                .into())
-        }
     }
 }
 

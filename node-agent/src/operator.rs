@@ -15,7 +15,7 @@ use tonic::{
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
 };
 
-use crate::Settings;
+use crate::{Settings, credential::CredentialFile};
 
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -24,15 +24,17 @@ pub struct Operator {
     url: String,
     ca_file: PathBuf,
     token_file: PathBuf,
+    /// Set outside Kubernetes, where the way leads through the API server.
+    credential: Option<CredentialFile>,
     /// The connection that the stream of orders last came over. Commands share it.
     channel: Mutex<Option<Channel>>,
 }
 
 impl Operator {
     pub fn new(settings: &Settings) -> Self {
-        let Settings { operator, ca_file, token_file, .. } = settings.clone();
+        let Settings { operator, ca_file, token_file, credential, .. } = settings.clone();
         let url = format!("https://{}", SocketAddr::new(operator, GRPC_PORT));
-        Self { url, ca_file, token_file, channel: Mutex::default() }
+        Self { url, ca_file, token_file, credential, channel: Mutex::default() }
     }
 
     /// Both files are read anew each time, because Kubernetes replaces them.
@@ -78,7 +80,10 @@ impl Operator {
             .connect_timeout(TIMEOUT)
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(TIMEOUT);
-        let channel = endpoint.connect().await?;
+        let channel = match &self.credential {
+            Some(credential) => credential.connect(endpoint).await?,
+            None => endpoint.connect().await?,
+        };
 
         let (reports, outbox) = mpsc::unbounded_channel();
         let mut request = tonic::Request::new(UnboundedReceiverStream::new(outbox));

@@ -10,12 +10,12 @@ use std::{
 };
 
 use http::{
-    HeaderValue, Request, Response,
+    HeaderName, HeaderValue, Request, Response,
     header::{CONTENT_TYPE, TE},
 };
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use pbs_protocol::{CALLER_HEADER, COMMANDS_PATH};
+use pbs_protocol::{CALLER_HEADER, COMMANDS_PATH, GROUP_HEADER};
 use pbs_supervisor::at;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::net::UnixListener;
@@ -93,6 +93,8 @@ async fn pass_on(
         CALLER_HEADER,
         caller.map_err(|error| Status::permission_denied(error.to_string()))?,
     );
+    let group = HeaderValue::try_from(host.accounts.group_name(account.gid).await);
+    headers.extend(group.ok().map(|group| (HeaderName::from_static(GROUP_HEADER), group)));
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     headers.insert(TE, HeaderValue::from_static("trailers"));
     let mut request = request.map(Body::new);

@@ -16,6 +16,7 @@ mod owner;
 mod questions;
 mod service;
 mod state;
+mod submit_hosts;
 mod tls;
 mod tunnel;
 mod watch;

@@ -387,14 +387,23 @@ impl Agents for Service {
 
     async fn attach(&self, request: Request<Streaming<Report>>) -> Reply<Self::AttachStream> {
         let (metadata, _, reports) = request.into_parts();
-        let node = self.0.authenticator.node(&metadata).await?;
+        let node = self.0.authenticator.host(&metadata).await?;
         let (connection, orders) = mpsc::unbounded_channel();
         let _ = connection.send(Order::Welcome {
             term: self.0.term,
             leader: self.0.leader,
             node: node.clone(),
         });
-        tokio::spawn(self.clone().listen_to(node, connection, reports));
+        if node.is_outside() {
+            let shared = self.0.clone();
+            tokio::spawn(async move {
+                let Shared { state, authenticator, questions, .. } = &*shared;
+                let (host, stream) = ((node, metadata), (connection, reports));
+                crate::submit_hosts::listen_to(host, stream, state, authenticator, questions).await
+            });
+        } else {
+            tokio::spawn(self.clone().listen_to(node, connection, reports));
+        }
         Ok(Response::new(UnboundedReceiverStream::new(orders).map(Ok).boxed()))
     }
 }

@@ -6,12 +6,16 @@ mod codec;
 mod commands;
 mod configure;
 mod dashboard;
+mod submit_host;
+mod tunnel;
 
 pub use accounting::*;
 pub use agents::*;
 pub use commands::*;
 pub use configure::*;
 pub use dashboard::*;
+pub use submit_host::*;
+pub use tunnel::tunnel;
 
 include!(concat!(env!("OUT_DIR"), "/pbs.Agents.rs"));
 include!(concat!(env!("OUT_DIR"), "/pbs.Commands.rs"));

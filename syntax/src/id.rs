@@ -156,14 +156,29 @@ impl fmt::Display for RunId {
 pub struct NodeName(Arc<str>);
 
 impl NodeName {
+    /// No Node's name has a colon.
+    const OUTSIDE: &str = "outside:";
+
+    /// A submit host outside Kubernetes. It reads like a Node of that name, but never equals one.
+    pub fn outside(name: &str) -> Self {
+        Self(format!("{}{name}", Self::OUTSIDE).into())
+    }
+
+    pub fn is_outside(&self) -> bool {
+        self.0.starts_with(Self::OUTSIDE)
+    }
+
     pub fn as_str(&self) -> &str {
-        &self.0
+        self.0.strip_prefix(Self::OUTSIDE).unwrap_or(&self.0)
     }
 
     /// Whether `name` is this name in full, or its part before the first dot.
     pub fn answers_to(&self, name: &str) -> bool {
-        self.0.eq_ignore_ascii_case(name)
-            || self.0.split_once('.').is_some_and(|(short, _)| short.eq_ignore_ascii_case(name))
+        self.as_str().eq_ignore_ascii_case(name)
+            || self
+                .as_str()
+                .split_once('.')
+                .is_some_and(|(short, _)| short.eq_ignore_ascii_case(name))
     }
 }
 
@@ -175,7 +190,7 @@ impl From<&str> for NodeName {
 
 impl fmt::Display for NodeName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.as_str().fmt(f)
     }
 }
 

@@ -12,8 +12,8 @@ use super::{
 
 #[derive(Debug, Clone)]
 pub enum Caller {
-    /// A Unix user, as the node that passed the call on names them.
-    Local { node: NodeName, uid: u32, user: String },
+    /// A Unix user, as the node that passed the call on names them. `group` is their primary one.
+    Local { node: NodeName, uid: u32, user: String, group: Option<String> },
     /// The holder of a kubeconfig, with the claims that the admission policy let through.
     Remote { claims: PbsSessionSpec, since: Timestamp },
 }
@@ -82,7 +82,7 @@ impl State {
     pub(super) fn authorise<'a>(&self, caller: &'a Caller) -> Result<Rights<'a>, Refusal> {
         let sees_all_jobs = self.settings.query_other_jobs;
         let (node, uid, user) = match caller {
-            Caller::Local { node, uid, user } => (node, *uid, user),
+            Caller::Local { node, uid, user, .. } => (node, *uid, user),
             Caller::Remote { claims, since }
                 if self.guard.as_ref().is_some_and(|guard| guard.since <= *since) =>
             {
@@ -102,7 +102,8 @@ impl State {
             Caller::Remote { .. } => return Err(ErrorCode::Unavailable.because(NO_POLICY)),
         };
         // Names are compared whole: a short name could match a node that anyone can add.
-        let is_submit_host = self.settings.submit_hosts.iter().any(|host| host == node.as_str());
+        let is_submit_host = node.is_outside()
+            || self.settings.submit_hosts.iter().any(|host| host == node.as_str());
         // What a node says that it holds proves nothing; the job must say so too.
         let is_users_run = |id: &RunId| {
             let job = self.jobs.get(&id.job).filter(|job| job.user.as_ref() == Some(user));

@@ -11,7 +11,17 @@ pub type Place = (Reach, JobFile);
 
 impl State {
     fn reach(&self, name: &NodeName) -> Reach {
-        (name.clone(), self.nodes.get(name).and_then(|node| node.connection.clone()))
+        let of_node = self.nodes.get(name).and_then(|node| node.connection.as_ref());
+        (name.clone(), of_node.or(self.outside_hosts.get(name)).cloned())
+    }
+
+    /// The hosts that a job from `origin` may stage files with. One outside Kubernetes serves only its own.
+    pub(super) fn staging_hosts(
+        &self,
+        origin: Option<&NodeName>,
+    ) -> impl Iterator<Item = NodeName> {
+        let listed = self.settings.submit_hosts.iter().map(|host| NodeName::from(host.as_str()));
+        origin.filter(|host| host.is_outside()).cloned().into_iter().chain(listed)
     }
 
     fn context_of(&self, job: &Job, index: Option<u32>) -> Result<JobContext, Refusal> {
@@ -108,12 +118,7 @@ impl State {
         let context = self.context_of(job, run.status.index)?;
         let here = |file| (self.reach(node), file);
         let staged = |Staging { on_node, host, on_host }: &Staging| {
-            let mut hosts = self
-                .settings
-                .submit_hosts
-                .iter()
-                .map(|host| NodeName::from(host.as_str()))
-                .chain([node.clone()]);
+            let mut hosts = self.staging_hosts(context.submit_host.as_ref()).chain([node.clone()]);
             let host = hosts.find(|name| name.answers_to(host)).ok_or_else(|| {
                 ErrorCode::UnknownNode.because(format!(
                     "files can be staged only with a submit host, and {host} is none"

@@ -120,6 +120,7 @@ pub struct State {
     settings: PbsServerSpec,
     queues: BTreeMap<String, PbsQueue>,
     nodes: BTreeMap<NodeName, NodeEntry>,
+    pub outside_hosts: crate::submit_hosts::OutsideHosts,
     cluster: Cluster,
     sharing: sharing::Sharing,
     blocks_made: u64,

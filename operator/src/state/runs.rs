@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use pbs_crds::{Placement, Reason, RunStatus};
 use pbs_protocol::{Launch, Order, RunTerms};
 use pbs_syntax::{
-    Cause, IndexSet, NodeName, Outcome, RunId, RunState, Size, Slice, Stop, Usage, exec_host,
+    Cause, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage, exec_host,
 };
 use uuid::Uuid;
 
@@ -82,12 +82,7 @@ impl Run {
             }
             RunState::Preparing | RunState::Prepared { .. } => None,
         });
-        let add = |sum: Usage, node: Usage| Usage {
-            cput: sum.cput.saturating_add(node.cput),
-            mem: Size(sum.mem.0.saturating_add(node.mem.0)),
-            ..sum
-        };
-        each.reduce(add).unwrap_or_default()
+        each.reduce(Usage::beside).unwrap_or_default()
     }
 
     /// A run is on all its nodes or on none, so its end on one ends it on the others.
@@ -179,11 +174,7 @@ impl Job {
 
     fn account_for(&mut self, run: &Run) {
         let Some((node, _)) = run.outcomes().next() else { return };
-        let usage = run.usage();
-        let total = self.usage.get_or_insert_default();
-        total.walltime = total.walltime.saturating_add(usage.walltime);
-        total.cput = total.cput.saturating_add(usage.cput);
-        total.mem = total.mem.max(usage.mem);
+        self.usage = Some(self.usage.unwrap_or_default().then(run.usage()));
         if self.output_hosts.len() < MOST_OUTPUT_HOSTS && !self.output_hosts.contains(node) {
             self.output_hosts.push(node.clone());
         }

@@ -100,13 +100,9 @@ impl State {
             )));
         }
         let mut staged = terms.stage_in.iter().chain(&terms.stage_out).map(|file| &file.host);
-        if let Some(host) = staged.find(|host| {
-            !self
-                .settings
-                .submit_hosts
-                .iter()
-                .any(|own| pbs_syntax::NodeName::from(own.as_str()).answers_to(host))
-        }) {
+        if let Some(host) =
+            staged.find(|name| !self.staging_hosts(host).any(|own| own.answers_to(name)))
+        {
             return Err(ErrorCode::UnknownNode.because(format!(
                 "files can be staged only with a submit host, and {host} is none"
             )));

@@ -257,7 +257,8 @@ fn a_start_stored_with_the_creation_is_sent_only_if_it_is_still_booked() {
         let mut state = operator(1);
         state.settings.submit_hosts = vec!["n1".into()];
         let mut agent = Agent::connect(&mut state, "n1", "a", vec![]);
-        let caller = Caller::Local { node: "n1".into(), uid: 1000, user: "ann".into() };
+        let caller =
+            Caller::Local { node: "n1".into(), uid: 1000, user: "ann".into(), group: None };
         let options = object(1, json!({})).spec.options;
         let submit = pbs_protocol::Submit {
             token: Uuid::nil(),
@@ -316,7 +317,12 @@ fn a_node_cannot_speak_for_a_user_by_claiming_their_job() {
     Agent::connect(&mut state, "n1", "a", vec![claim]);
     assert!(
         state
-            .authorise(&Caller::Local { node: "n1".into(), uid: 1000, user: "ann".into() })
+            .authorise(&Caller::Local {
+                node: "n1".into(),
+                uid: 1000,
+                user: "ann".into(),
+                group: None
+            })
             .is_err()
     );
 }
