@@ -1,0 +1,172 @@
+//! A PostgreSQL URL, and TLS as its `sslmode` says. No error repeats the URL, which holds a password.
+
+use std::{sync::Arc, time::Duration};
+
+use rustls::{
+    ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor, verify_server_name,
+    },
+    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
+    server::ParsedCertificate,
+};
+use tokio_postgres::{Config, config::SslMode};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use crate::tls::BoxError;
+
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+pub struct Address {
+    pub config: Config,
+    pub tls: MakeRustlsConnect,
+}
+
+impl Address {
+    /// `authority` is PEM, and takes the place of libpq's `sslrootcert`.
+    pub fn read(url: &str, authority: Option<&str>) -> Result<Self, BoxError> {
+        // A Secret made from a file often has a byte-order mark or a line end.
+        let url = url.trim_start_matches('\u{feff}').trim();
+        if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
+            return Err("its URL must look like postgresql://USER:PASSWORD@HOST/DATABASE".into());
+        }
+        // The client library knows only the modes that verify nothing.
+        let (base, query) = url.rsplit_once('?').unwrap_or((url, ""));
+        let (modes, others): (Vec<_>, Vec<_>) =
+            query.split('&').partition(|pair| pair.starts_with("sslmode="));
+        let mut config: Config = format!("{base}?{}", others.join("&")).parse()?;
+        if config.get_user().is_none() {
+            return Err("its URL must name a user".into());
+        }
+        let mode = modes.last().map_or("prefer", |pair| &pair["sslmode=".len()..]);
+        let (ssl_mode, checks_issuer, checks_name) = match mode {
+            "disable" => (SslMode::Disable, false, false),
+            "allow" | "prefer" => (SslMode::Prefer, authority.is_some(), false),
+            "require" => (SslMode::Require, authority.is_some(), false),
+            "verify-ca" if authority.is_some() => (SslMode::Require, true, false),
+            "verify-ca" => return Err("sslmode=verify-ca needs the authority's certificate".into()),
+            "verify-full" => (SslMode::Require, true, true),
+            _ => {
+                return Err(
+                    "sslmode must be disable, prefer, require, verify-ca or verify-full".into()
+                );
+            }
+        };
+        config.ssl_mode(ssl_mode).keepalives_idle(KEEPALIVE);
+
+        #[expect(deprecated, reason = "ring has no post-quantum exchange, but serves all our TLS")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let verifier = Verifier {
+            roots: checks_issuer.then(|| roots(authority)).transpose()?,
+            checks_name,
+            algorithms: provider.signature_verification_algorithms,
+        };
+        let tls = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier))
+            .with_no_client_auth();
+        Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
+    }
+}
+
+fn roots(authority: Option<&str>) -> Result<RootCertStore, BoxError> {
+    let Some(pem) = authority else {
+        return Ok(RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() });
+    };
+    let mut roots = RootCertStore::empty();
+    let pem = pem.trim_start_matches('\u{feff}').as_bytes();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
+    if roots.is_empty() { Err("its authority is no PEM certificate".into()) } else { Ok(roots) }
+}
+
+/// rustls has no stock verifier for libpq's modes short of `verify-full`.
+#[derive(Debug)]
+struct Verifier {
+    roots: Option<RootCertStore>,
+    checks_name: bool,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if let Some(roots) = &self.roots {
+            let own = ParsedCertificate::try_from(own)?;
+            verify_server_cert_signed_by_trust_anchor(
+                &own,
+                roots,
+                chain,
+                now,
+                self.algorithms.all,
+            )?;
+            if self.checks_name {
+                verify_server_name(&own, name)?;
+            }
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_is_read_as_people_save_it() {
+        let url =
+            "\u{feff}postgresql://pbs:p%40ss@db:5433/a?sslmode=verify-full&application_name=x\r\n";
+        let config = Address::read(url, None).unwrap().config;
+        assert_eq!((config.get_dbname(), config.get_ports()), (Some("a"), &[5433][..]));
+        assert_eq!(config.get_password(), Some(&b"p@ss"[..]));
+        assert_eq!(config.get_application_name(), Some("x"));
+        assert_eq!(config.get_ssl_mode(), SslMode::Require);
+        let plain = Address::read("postgres://pbs@db/a", None).unwrap().config;
+        assert_eq!((plain.get_dbname(), plain.get_ssl_mode()), (Some("a"), SslMode::Prefer));
+    }
+
+    #[test]
+    fn a_bad_url_is_refused_without_its_password() {
+        for (url, words) in [
+            ("mysql://pbs:hunter2@db/a", "must look like"),
+            ("postgres://db/a?password=hunter2", "must name a user"),
+            ("postgres://pbs:hunter2@db/a?sslmode=yes", "sslmode must be"),
+            ("postgres://pbs:hunter2@db/a?sslmode=verify-ca", "needs the authority"),
+            ("postgres://pbs:hunter2@db/a?sslrootcert=/x", "sslrootcert"),
+        ] {
+            let error = Address::read(url, None).err().unwrap();
+            let error = super::super::database::causes(error.as_ref());
+            assert!(error.contains(words) && !error.contains("hunter2"), "{url}: {error}");
+        }
+    }
+}
