@@ -433,7 +433,9 @@ spec:
                           nullable: true
                           type: integer
                         share:
-                          description: Fair share, in percent of the cluster's use.
+                          description: >-
+                            Fair share, in percent of the cluster's use. Those without one divide the rest
+                            equally. Groups and accounts count only once one of them has a share.
                           format: double
                           maximum: 100.0
                           minimum: 0.0
@@ -442,13 +444,24 @@ spec:
                       type: object
                     description: Shares and limits of single accounts.
                     type: object
+                  assumedWalltime:
+                    description: >-
+                      How long a job with no walltime is taken to run when it is kept clear of a
+                      `PbsReservation`. It is not ended then. As `HH:MM:SS` or seconds. Defaults to 7 days.
+                    nullable: true
+                    x-kubernetes-int-or-string: true
                   fairShareHalfLife:
-                    description: Time after which usage counts half, as `HH:MM:SS` or seconds.
+                    description: >-
+                      Time after which usage counts half, as `HH:MM:SS` or seconds. Defaults to 7
+                      days.
                     nullable: true
                     x-kubernetes-int-or-string: true
                   fairShareWeight:
-                    description: Weight of fair share.
+                    description: >-
+                      Points for each percent of recent use by which a user, group or account is
+                      under its share. Defaults to 10.
                     format: int64
+                    maximum: 1000000000.0
                     minimum: 0.0
                     nullable: true
                     type: integer
@@ -480,7 +493,9 @@ spec:
                           nullable: true
                           type: integer
                         share:
-                          description: Fair share, in percent of the cluster's use.
+                          description: >-
+                            Fair share, in percent of the cluster's use. Those without one divide the rest
+                            equally. Groups and accounts count only once one of them has a share.
                           format: double
                           maximum: 100.0
                           minimum: 0.0
@@ -490,13 +505,14 @@ spec:
                     description: Shares and limits of single groups.
                     type: object
                   jobWeight:
-                    description: Weight of `qsub -p`.
+                    description: Points for each step of `qsub -p`. Defaults to 10.
                     format: int64
+                    maximum: 1000000000.0
                     minimum: 0.0
                     nullable: true
                     type: integer
                   order:
-                    description: "`default`, `easy` or `fifo`."
+                    description: "`default` weighs all the parts below and backfills. `easy` goes by queue, `-p` and arrival, and backfills; `fifo` does not even backfill. With those two, the weights of waiting, size, shortness and fair share default to 0."
                     enum:
                     - default
                     - easy
@@ -505,25 +521,49 @@ spec:
                     nullable: true
                     type: string
                   queueWeight:
-                    description: Weight of the queue's priority.
+                    description: >-
+                      Points for each step of the queue's priority. Defaults to 1,000,000, which
+                      outweighs all else.
                     format: int64
+                    maximum: 1000000000.0
                     minimum: 0.0
                     nullable: true
                     type: integer
                   reservationDepth:
-                    description: How many blocked jobs get a reservation.
+                    description: >-
+                      How many blocked jobs have nodes kept for them. Defaults to 1; with 0, wide
+                      jobs may starve. Maui's `RESERVATIONDEPTH`.
                     format: int64
+                    maximum: 1000.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  shortWeight:
+                    description: >-
+                      Points for each halving of the time that the job is expected to run, going by
+                      its walltime and its user's finished jobs. Defaults to 100.
+                    format: int64
+                    maximum: 1000000000.0
                     minimum: 0.0
                     nullable: true
                     type: integer
                   sizeWeight:
-                    description: Weight of the job's size.
-                    format: int64
-                    minimum: 0.0
+                    description: >-
+                      Points for each doubling of the job's cores. Defaults to -50, which favours
+                      narrow jobs.
+                    format: int32
+                    maximum: 1000000000.0
+                    minimum: -1000000000.0
                     nullable: true
                     type: integer
+                  starvationTime:
+                    description: "The wait after which a job is protected: it goes before all others of its queue's priority. As `HH:MM:SS` or seconds. Defaults to 48 hours, and with `easy` and `fifo` to never."
+                    nullable: true
+                    x-kubernetes-int-or-string: true
                   switchLabel:
-                    description: The Node label that names a node's network switch.
+                    description: >-
+                      The Node label that names a node's network switch. If set, a job's nodes are
+                      taken from as few switches as possible.
                     nullable: true
                     type: string
                   users:
@@ -554,7 +594,9 @@ spec:
                           nullable: true
                           type: integer
                         share:
-                          description: Fair share, in percent of the cluster's use.
+                          description: >-
+                            Fair share, in percent of the cluster's use. Those without one divide the rest
+                            equally. Groups and accounts count only once one of them has a share.
                           format: double
                           maximum: 100.0
                           minimum: 0.0
@@ -564,8 +606,9 @@ spec:
                     description: Shares and limits of single users.
                     type: object
                   waitWeight:
-                    description: Weight of the time waited.
+                    description: Points for each hour waited, up to `starvationTime`. Defaults to 2.
                     format: int64
+                    maximum: 1000000000.0
                     minimum: 0.0
                     nullable: true
                     type: integer
