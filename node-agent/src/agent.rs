@@ -28,7 +28,6 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// Longer than a kubelet takes a container for crashing, so the restart comes without delay.
 const STRANDED_AFTER: Duration = Duration::from_secs(15 * 60);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const SILENT_TERMINAL_POLL: Duration = Duration::from_secs(1);
 const MOST_PENDING_SIGNALS: usize = 256;
 
@@ -277,11 +276,7 @@ impl Agent {
                         let reply = Ok(Some(OutputChunk { bytes: Vec::new() }));
                         return reports.send(Report::Answer { ticket, reply }).is_ok();
                     }
-                    let reply =
-                        tokio::time::timeout(ANSWER_TIMEOUT, host.answer(*question, &node)).await;
-                    let reply = reply.unwrap_or_else(|_| {
-                        Err(format!("a file system on {node} does not answer"))
-                    });
+                    let reply = host.answer(*question, &node).await;
                     reports.send(Report::Answer { ticket, reply }).is_ok()
                 });
             }

@@ -1,6 +1,6 @@
 //! The operator's questions about a job's files and its terminal.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use pbs_protocol::{FileOperation, JobContext, JobFile, OutputChunk, Question, RunAs};
 use pbs_supervisor::{Account, FileAction, FileReply, FileRequest, Request, line, terminal};
@@ -12,6 +12,8 @@ use crate::{
     host::{Host, decline, refuse},
     spawner::connect_to,
 };
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 impl Host {
     pub fn output_file(
@@ -74,7 +76,8 @@ impl Host {
             connection.read_to_end(&mut reply).await.map_err(decline)?;
             serde_json::from_slice(&reply).map_err(decline)
         };
-        match ask.await {
+        let silent = |_| format!("a file system on {node} does not answer");
+        match tokio::time::timeout(ANSWER_TIMEOUT, ask).await.map_err(silent)? {
             Ok(FileReply::Bytes(bytes)) => Ok(Some(OutputChunk { bytes })),
             Ok(FileReply::Missing) => Ok(None),
             // A job that cannot start here has written nothing.

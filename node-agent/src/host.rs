@@ -9,7 +9,7 @@ use std::{
 
 use pbs_crds::{HealthChecks, IsolationKind, NodeFacts};
 use pbs_protocol::HostReport;
-use pbs_supervisor::{Pool, fence::Fence};
+use pbs_supervisor::{Pool, fence::Fence, keeper};
 use pbs_syntax::{Cause, IndexSet, Outcome, RunId, Slice};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use tokio::sync::watch;
@@ -67,8 +67,14 @@ impl Host {
                     Topology::discover(Path::new("/"), &own)?.share(sandbox.share),
                 )
             }
+            None if !settings.is_pod() => {
+                install::install_commands(&settings)?;
+                (Pool::Affinity, Topology::default())
+            }
             None => {
-                install::install(&settings.places)?;
+                install::install_commands(&settings)?;
+                let places = &settings.places;
+                keeper::ensure(&places.commands().join(install::PROGRAM), &places.keeper())?;
                 let pool = Pool::of_host()?;
                 let topology = Topology::discover(Path::new("/"), &pool.host_cpus()?)?;
                 (pool, topology)
@@ -76,8 +82,7 @@ impl Host {
         };
         pool.create(&topology.cpus(), &topology.numa_nodes())?;
         let fence = settings
-            .sandbox
-            .is_none()
+            .is_pod()
             .then(|| Fence::new(pool.clone(), topology.cpus(), &settings.places.state_dir));
         let neighbours = Mutex::new(Neighbours::new(pool.clone(), fence, &settings.kubelet_dir));
         let spawner = Spawner::new(settings.places.state_dir.clone());

@@ -15,7 +15,7 @@ use pbs_supervisor::{Pool, at, fence::Fence, keeper, record};
 use pbs_syntax::RunState;
 use rustix::thread::move_into_link_name_space;
 
-use crate::spool;
+use crate::{Settings, spool};
 
 pub const PROGRAM: &str = "kube-pbs";
 pub const IN_JOB: &str = "in-job";
@@ -105,7 +105,8 @@ pub fn place_commands(directory: &Path) -> io::Result<()> {
         .try_for_each(|(link, target)| at(&link, symlink(target, &link)))
 }
 
-pub fn install(places: &Places) -> io::Result<()> {
+pub fn install_commands(settings: &Settings) -> io::Result<()> {
+    let places = &settings.places;
     place_commands(&places.commands())?;
     for (link, target) in
         places.links().filter(|(link, target)| fs::read_link(link).ok().as_ref() != Some(target))
@@ -115,9 +116,8 @@ pub fn install(places: &Places) -> io::Result<()> {
             tracing::warn!(link = %link.display(), %error, "cannot link a command; users will find it in {}", places.commands().display());
         }
     }
-    let sockets = Path::new(DEFAULT_SOCKET).parent().unwrap_or(Path::new("/"));
-    at(sockets, fs::create_dir_all(sockets))?;
-    keeper::ensure(&places.commands().join(PROGRAM), &places.keeper())
+    let sockets = settings.socket.parent().unwrap_or(Path::new("/"));
+    at(sockets, fs::create_dir_all(sockets))
 }
 
 /// Removes all that the agent put on this host, guests' files included.

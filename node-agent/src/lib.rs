@@ -7,6 +7,7 @@
 mod accounting;
 mod accounts;
 mod agent;
+mod credential;
 mod environment;
 mod files;
 mod health;
@@ -20,12 +21,14 @@ mod run;
 mod socket;
 mod spawner;
 mod spool;
+mod submit_only;
 mod topology;
 
 use std::{io, net::IpAddr, path::PathBuf, sync::Arc};
 
 pub use install::{Places, clean_host, place_commands};
 pub use spool::take_apart;
+pub use submit_only::{SubmitSettings, run_submit_only};
 
 use crate::{host::Host, install::Pod};
 
@@ -40,6 +43,9 @@ pub struct Settings {
     /// File with this node's service account token
     #[arg(long)]
     token_file: PathBuf,
+    /// Set for a submit host outside Kubernetes.
+    #[arg(skip)]
+    credential: Option<credential::CredentialFile>,
     #[command(flatten)]
     places: Places,
     /// The kubelet's directory, where its CPU manager keeps its state
@@ -76,6 +82,11 @@ struct SandboxNode {
 }
 
 impl Settings {
+    /// Whether this is a real node, with a kubelet and a keeper.
+    fn is_pod(&self) -> bool {
+        self.sandbox.is_none() && self.credential.is_none()
+    }
+
     /// The commands with the stand-ins for `ssh` and `rsh`, which only jobs have on their PATH.
     fn job_commands_dir(&self) -> PathBuf {
         self.commands_dir().join(install::IN_JOB)

@@ -39,7 +39,7 @@ impl Spawner {
         let mut command = std::process::Command::new(settings.commands_dir().join(PROGRAM));
         command
             .arg("supervisor")
-            .args(settings.sandbox.is_none().then(|| settings.places.keeper()))
+            .args(settings.is_pod().then(|| settings.places.keeper()))
             .env_clear()
             .stdin(OwnedFd::from(listener));
         pbs_supervisor::die_with_parent(&mut command);

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io::{self, Write},
+    io,
     os::unix::fs::{DirBuilderExt, PermissionsExt, lchown},
     path::{Path, PathBuf},
     str::FromStr,
@@ -113,11 +113,7 @@ impl Spool {
     }
 
     pub fn set_leader(&self, leader: (u64, Uuid)) -> io::Result<()> {
-        let draft = self.root.join("leader.new");
-        let mut file = at(&draft, File::create(&draft))?;
-        file.write_all(&pbs_supervisor::line(&leader))?;
-        file.sync_all()?;
-        fs::rename(draft, self.root.join("leader"))
+        pbs_supervisor::replace_privately(&self.root.join("leader"), &pbs_supervisor::line(&leader))
     }
 }
 

@@ -34,7 +34,7 @@ struct Slot {
     domain: usize,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Default, Clone, PartialEq)]
 pub struct Topology {
     slots: Vec<Slot>,
     /// The kernel's number of each NUMA node, and its memory.

@@ -1,4 +1,4 @@
-//! Finding out who calls: a node from its token and a user from that node's word, or the holder of
+//! Finding out who calls: a host from its token and a user from that host's word, or the holder of
 //! a kubeconfig from the session that they made.
 
 use std::{
@@ -8,22 +8,26 @@ use std::{
 };
 
 use jiff::Timestamp;
-use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ListParams, PostParams},
 };
 use pbs_crds::PbsSession;
-use pbs_protocol::{AGENT_ACCOUNT, CALLER_HEADER, OPERATOR_NAME, SESSION_HEADER};
+use pbs_protocol::{
+    AGENT_ACCOUNT, CALLER_HEADER, GROUP_HEADER, OPERATOR_NAME, SESSION_HEADER, SUBMIT_HOST_ACCOUNT,
+};
 use pbs_syntax::NodeName;
 use tokio::sync::Mutex;
-use tonic::{Status, metadata::MetadataMap};
+use tonic::{Code, Status, metadata::MetadataMap};
 
 use crate::{effects::call, state::Caller};
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 /// How long a credential that was good is taken for good without asking again.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
+/// The same for a submit host outside Kubernetes, whose credential an administrator may revoke.
+pub const OUTSIDE_TRUSTED_FOR: Duration = Duration::from_secs(5);
 /// How long a session may wait to be presented. It allows for clocks that disagree.
 const SESSION_LIFE: Duration = Duration::from_secs(300);
 
@@ -34,10 +38,15 @@ impl<T: Clone> Recent<T> {
     async fn get_or(
         &self,
         secret: &str,
+        trusted_for: impl Fn(&T) -> Duration,
         find_out: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Status> {
-        if let Some((known, _)) =
-            self.0.lock().await.get(secret).filter(|(_, since)| since.elapsed() < TRUSTED_FOR)
+        if let Some((known, _)) = self
+            .0
+            .lock()
+            .await
+            .get(secret)
+            .filter(|(known, since)| since.elapsed() < trusted_for(known))
         {
             return Ok(known.clone());
         }
@@ -51,7 +60,8 @@ impl<T: Clone> Recent<T> {
 
 pub struct Authenticator {
     client: Client,
-    agent_user: String,
+    /// What the user names of the service accounts in the operator's namespace start with.
+    accounts: String,
     nodes: Recent<NodeName>,
     sessions: Recent<Caller>,
 }
@@ -74,31 +84,45 @@ fn fresh_since(session: &PbsSession) -> Option<Timestamp> {
 
 impl Authenticator {
     pub fn new(client: Client, namespace: &str) -> Self {
-        let agent_user = format!("system:serviceaccount:{namespace}:{AGENT_ACCOUNT}");
+        let accounts = format!("system:serviceaccount:{namespace}:");
         Self {
             client,
-            agent_user,
+            accounts,
             nodes: Recent(Mutex::default()),
             sessions: Recent(Mutex::default()),
         }
     }
 
-    /// A caller never names its node; the API server says which one its token is bound to.
     pub async fn node(&self, metadata: &MetadataMap) -> Result<NodeName, Status> {
+        let node = Some(self.host(metadata).await?).filter(|host| !host.is_outside());
+        node.ok_or_else(|| Status::permission_denied("a submit host runs no jobs"))
+    }
+
+    /// Whether the API server says that the token is no longer good.
+    pub async fn has_refused(&self, metadata: &MetadataMap) -> bool {
+        self.host(metadata).await.is_err_and(|status| status.code() == Code::Unauthenticated)
+    }
+
+    /// A node or a submit host outside Kubernetes. It never names itself; the API server says whose
+    /// token it has.
+    pub async fn host(&self, metadata: &MetadataMap) -> Result<NodeName, Status> {
         let token =
             header(metadata, "authorization").and_then(|value| value.strip_prefix("Bearer "));
         let token = token.ok_or_else(|| Status::unauthenticated("the call has no token"))?;
-        self.nodes.get_or(token, self.review(token)).await
+        let trusted_for =
+            |host: &NodeName| if host.is_outside() { OUTSIDE_TRUSTED_FOR } else { TRUSTED_FOR };
+        self.nodes.get_or(token, trusted_for, self.review(token)).await
     }
 
     pub async fn caller(&self, metadata: &MetadataMap) -> Result<Caller, Status> {
         if let Some(secret) = header(metadata, SESSION_HEADER) {
-            return self.sessions.get_or(secret, self.redeem(secret)).await;
+            return self.sessions.get_or(secret, |_| TRUSTED_FOR, self.redeem(secret)).await;
         }
-        let node = self.node(metadata).await?;
+        let node = self.host(metadata).await?;
         let named = header(metadata, CALLER_HEADER).and_then(|value| value.split_once(':'));
+        let group = header(metadata, GROUP_HEADER).map(str::to_owned);
         let caller = named.and_then(|(uid, user)| {
-            Some(Caller::Local { node, uid: uid.parse().ok()?, user: user.to_owned() })
+            Some(Caller::Local { node, uid: uid.parse().ok()?, user: user.to_owned(), group })
         });
         caller.ok_or_else(|| Status::unauthenticated("the call names no user"))
     }
@@ -114,19 +138,16 @@ impl Authenticator {
         let status = review.map_err(unchecked)?.status.unwrap_or_default();
         let is_for_us = status.authenticated == Some(true)
             && status.audiences.iter().flatten().any(|audience| audience == OPERATOR_NAME);
-        let agent = status
-            .user
-            .filter(|user| is_for_us && user.username.as_ref() == Some(&self.agent_user));
-        agent
-            .and_then(|user| user.extra?.remove(NODE_CLAIM)?.pop())
-            .as_deref()
-            .map(Into::into)
-            .ok_or_else(|| {
-                Status::unauthenticated(format!(
-                    "the token must be {}'s, bound to a node, for {OPERATOR_NAME}",
-                    self.agent_user
-                ))
-            })
+        let host = |user: UserInfo| match user.username?.strip_prefix(&self.accounts)? {
+            AGENT_ACCOUNT => Some(user.extra?.remove(NODE_CLAIM)?.pop()?.as_str().into()),
+            account => account.strip_prefix(SUBMIT_HOST_ACCOUNT).map(NodeName::outside),
+        };
+        status.user.filter(|_| is_for_us).and_then(host).ok_or_else(|| {
+            Status::unauthenticated(format!(
+                "the token must be {}{AGENT_ACCOUNT}'s, bound to a node, for {OPERATOR_NAME}, or a submit host's that is not revoked",
+                self.accounts
+            ))
+        })
     }
 
     async fn redeem(&self, secret: &str) -> Result<Caller, Status> {

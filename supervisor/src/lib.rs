@@ -27,7 +27,12 @@ pub mod tasks;
 pub mod terminal;
 mod watch;
 
-use std::{io, path::Path};
+use std::{
+    fs,
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
 
 pub use cgroup::remove_tree as remove_cgroup;
 pub use hooks::{Hook, HookOwner, Hooks};
@@ -44,6 +49,19 @@ pub fn at<T, E: Into<io::Error>>(path: &Path, result: Result<T, E>) -> io::Resul
         let error = error.into();
         io::Error::new(error.kind(), format!("{}: {error}", path.display()))
     })
+}
+
+/// Writes a file that only this user can read. A crash leaves the old content or the new.
+pub fn replace_privately(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_added_extension("new");
+    let write = || {
+        let mut file =
+            fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    at(path, write())
 }
 
 /// The `PATH` of an administrator's scripts.
