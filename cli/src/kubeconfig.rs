@@ -3,7 +3,7 @@
 //! The connection is tunnelled through the API server. Who the caller is, Kubernetes decides: they
 //! create a `PbsSession` with their claims, which is admitted only if RBAC grants them.
 
-use std::env;
+use std::{env, time::Duration};
 
 use k8s_openapi::api::{
     authorization::v1::{ResourceRule, SelfSubjectRulesReview, SelfSubjectRulesReviewSpec},
@@ -11,13 +11,15 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, Config, api::PostParams};
 use pbs_crds::{PbsSession, PbsSessionSpec, Role};
-use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME, tunnel};
+use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME, PING_INTERVAL, PING_TIMEOUT, tunnel};
 use tonic::{
     Status,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
 };
 use uuid::Uuid;
 
+/// The API server sends some calls to a replica that is dead or paused, until Kubernetes notices.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const GUEST: &str = "guest";
 /// Asked about a namespace that does not exist, Kubernetes lists only cluster-wide rights.
 const NO_NAMESPACE: &str = "kube-pbs-no-such-namespace";
@@ -80,7 +82,10 @@ impl Cluster {
             .and_then(|endpoint| {
                 endpoint.tls_config(ClientTlsConfig::new().ca_certificate(authority))
             })
-            .map_err(|error| Status::unavailable(error.to_string()))?;
+            .map_err(|error| Status::unavailable(error.to_string()))?
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT);
         let (client, home) = (self.client.clone(), self.home.clone());
         Ok((
             endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {

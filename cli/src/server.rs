@@ -23,10 +23,12 @@ use tonic::{
 
 use crate::kubeconfig::Cluster;
 
-/// Long enough for an operator or an agent to restart.
+/// Long enough for a standby to take over, or an agent to restart.
 const PATIENCE: Duration = Duration::from_secs(30);
 const CALL_DEADLINE: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_millis(100);
+const SHORTEST_DEADLINE: Duration = Duration::from_secs(2);
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(1);
 
 pub type Client = CommandsClient<InterceptedService<Channel, Secret>>;
 
@@ -59,6 +61,9 @@ enum Way {
 pub struct Server {
     way: Way,
     client: RefCell<Option<Client>>,
+    /// For how long a call is repeated, and how long one try may take.
+    patience: Duration,
+    deadline: Duration,
 }
 
 fn unreachable(cause: impl std::fmt::Display) -> Refusal {
@@ -96,11 +101,16 @@ impl Route {
                 ))
             })?),
         };
-        Ok(Server { way, client: RefCell::default() })
+        Ok(Server { way, client: RefCell::default(), patience: PATIENCE, deadline: CALL_DEADLINE })
     }
 }
 
 impl Server {
+    /// Gives up after about this long without an answer, as `qsub -b` asks.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, deadline: patience.clamp(SHORTEST_DEADLINE, CALL_DEADLINE), ..self }
+    }
+
     /// The namespace that a job's bare name is looked for in.
     pub fn namespace(&self) -> &str {
         match &self.way {
@@ -140,7 +150,7 @@ impl Server {
                 self.client.replace(Some(client.clone()));
                 call(&mut client).await
             };
-            let status = match tokio::time::timeout(CALL_DEADLINE, attempt).await {
+            let status = match tokio::time::timeout(self.deadline, attempt).await {
                 Ok(Ok(response)) => return Ok(response.into_inner()),
                 Ok(Err(status)) => status,
                 Err(_) => Status::unavailable("it does not answer"),
@@ -152,12 +162,12 @@ impl Server {
                 Code::InvalidArgument | Code::OutOfRange | Code::Unimplemented => {
                     return Err(ErrorCode::InvalidRequest.because(status.message()));
                 }
-                _ if since.elapsed() > PATIENCE => return Err(unreachable(status.message())),
+                _ if since.elapsed() > self.patience => return Err(unreachable(status.message())),
                 // A session lasts only a minute.
                 Code::Unauthenticated => _ = self.client.take(),
                 _ => {}
             }
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep((since.elapsed() / 8).clamp(FIRST_RETRY, LONGEST_RETRY)).await;
         }
     }
 

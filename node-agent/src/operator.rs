@@ -1,13 +1,15 @@
 //! The agent's connection to the operator: TLS one way, and the node's token the other.
 
-use std::{error::Error, fs, net::SocketAddr, path::PathBuf, sync::Mutex, time::Duration};
+use std::{error::Error, fs, net::SocketAddr, path::PathBuf, time::Duration};
 
+use futures::{FutureExt, future::select_all};
 use http::{HeaderMap, header::AUTHORIZATION};
 use pbs_protocol::{
-    GRPC_PORT, OPERATOR_NAME, Order, Report, Transfer, agents_client::AgentsClient,
+    CALL_WINDOW, CONNECTION_WINDOW, GRPC_PORT, OPERATOR_NAME, Order, PING_INTERVAL, PING_TIMEOUT,
+    Report, Transfer, agents_client::AgentsClient,
 };
 use pbs_supervisor::at;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{
     Streaming,
@@ -17,8 +19,11 @@ use tonic::{
 
 use crate::{Settings, credential::CredentialFile};
 
-const PING_INTERVAL: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// The Service sends some calls to a replica that is dead or paused, until Kubernetes notices.
+/// So while one is unanswered, more are made.
+const REDIAL_INTERVAL: Duration = Duration::from_millis(500);
+const MOST_DIALS: u32 = 8;
 
 pub struct Operator {
     url: String,
@@ -27,14 +32,14 @@ pub struct Operator {
     /// Set outside Kubernetes, where the way leads through the API server.
     credential: Option<CredentialFile>,
     /// The connection that the stream of orders last came over. Commands share it.
-    channel: Mutex<Option<Channel>>,
+    channel: watch::Sender<Option<Channel>>,
 }
 
 impl Operator {
     pub fn new(settings: &Settings) -> Self {
         let Settings { operator, ca_file, token_file, credential, .. } = settings.clone();
         let url = format!("https://{}", SocketAddr::new(operator, GRPC_PORT));
-        Self { url, ca_file, token_file, credential, channel: Mutex::default() }
+        Self { url, ca_file, token_file, credential, channel: watch::Sender::default() }
     }
 
     /// Both files are read anew each time, because Kubernetes replaces them.
@@ -44,7 +49,12 @@ impl Operator {
     }
 
     pub fn channel(&self) -> Option<Channel> {
-        self.channel.lock().ok()?.clone()
+        self.channel.borrow().clone()
+    }
+
+    /// Returns when there is a newer connection, since a call on the last may never be answered.
+    pub async fn reconnected(&self) {
+        let _ = self.channel.subscribe().changed().await;
     }
 
     /// Has the operator copy a run's files, however long it is away, and returns what went wrong.
@@ -79,19 +89,27 @@ impl Operator {
             )?
             .connect_timeout(TIMEOUT)
             .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(TIMEOUT);
-        let channel = match &self.credential {
-            Some(credential) => credential.connect(endpoint).await?,
-            None => endpoint.connect().await?,
+            .keep_alive_timeout(PING_TIMEOUT)
+            .initial_stream_window_size(CALL_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
+        let dial = |round| {
+            let endpoint = &endpoint;
+            async move {
+                tokio::time::sleep(REDIAL_INTERVAL * round).await;
+                match &self.credential {
+ Some(credential) => credential.connect(endpoint.clone()).await.map_err(|error| chain(&*error)),
+ None => endpoint.connect().await.map_err(|error| chain(&error)),
+}
+            }
+            .boxed_local()
         };
+        let channel = select_all((0..MOST_DIALS).map(dial)).await.0?;
 
         let (reports, outbox) = mpsc::unbounded_channel();
         let mut request = tonic::Request::new(UnboundedReceiverStream::new(outbox));
         *request.metadata_mut() = MetadataMap::from_headers(self.credentials()?);
         let orders = AgentsClient::new(channel.clone()).attach(request).await?.into_inner();
-        if let Ok(mut current) = self.channel.lock() {
-            *current = Some(channel);
-        }
+        self.channel.send_replace(Some(channel));
         Ok((reports, orders))
     }
 }

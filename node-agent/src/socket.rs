@@ -1,6 +1,7 @@
 //! The local socket. The kernel says who calls, and the agent passes the call on in their name.
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
     fs, io,
     os::unix::{fs::PermissionsExt, net},
@@ -15,14 +16,24 @@ use http::{
 };
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use pbs_protocol::{CALLER_HEADER, COMMANDS_PATH, GROUP_HEADER};
+use pbs_protocol::{CALL_WINDOW, CALLER_HEADER, COMMANDS_PATH, GROUP_HEADER};
 use pbs_supervisor::at;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 use tonic::{Status, body::Body};
 use tower::ServiceExt;
 
 use crate::{accounts::LookupError, host::Host, operator::chain};
+
+/// Callers beyond these are hung up on, and try again. The rest of the agent's descriptors, which
+/// may be as few as 1,024, are for the jobs.
+const CONNECTIONS_EACH: usize = 64;
+const CONNECTIONS_IN_ALL: usize = 512;
+const CALLS_PER_CONNECTION: u32 = 4;
+/// When half of either limit is in use, a connection is closed after this long, once its calls
+/// have ended. So commands that wait for a job, and call now and then, keep nobody out.
+const TURN: Duration = Duration::from_secs(1);
+const LAST_CALL: Duration = Duration::from_secs(60);
 
 /// Replaces whatever is at `path`. The mode is in force before anyone can connect.
 pub fn bind_with_mode(path: &Path, mode: u32) -> io::Result<net::UnixListener> {
@@ -45,7 +56,18 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     UnixListener::from_std(listener)
 }
 
+/// One connection, counted against its user's limit and the socket's for as long as it lives.
+struct Seat([Arc<()>; 2]);
+
+impl Seat {
+    fn is_within(&self, divisor: usize) -> bool {
+        let mut limits = self.0.iter().zip([CONNECTIONS_EACH, CONNECTIONS_IN_ALL]);
+        limits.all(|(count, limit)| Arc::strong_count(count) - 1 <= limit / divisor)
+    }
+}
+
 pub async fn serve(listener: UnixListener, host: Arc<Host>) -> Infallible {
+    let (mut users, everyone) = (HashMap::<u32, Arc<()>>::new(), Arc::new(()));
     loop {
         let accepted =
             listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream)));
@@ -54,18 +76,34 @@ pub async fn serve(listener: UnixListener, host: Arc<Host>) -> Infallible {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
+        users.retain(|_, count| Arc::strong_count(count) > 1);
+        let seat = Seat([users.entry(uid).or_default().clone(), everyone.clone()]);
+        if seat.is_within(1) {
+            tokio::spawn(attend(stream, uid, seat, host.clone()));
+        }
+    }
+}
+
+async fn attend(stream: UnixStream, uid: u32, seat: Seat, host: Arc<Host>) {
+    let service = service_fn(move |request| {
         let host = host.clone();
-        let service = service_fn(move |request| {
-            let host = host.clone();
-            async move {
-                let response = pass_on(request, uid, &host).await;
-                Ok::<_, Infallible>(response.unwrap_or_else(Status::into_http))
-            }
-        });
-        tokio::spawn(
-            http2::Builder::new(TokioExecutor::new())
-                .serve_connection(TokioIo::new(stream), service),
-        );
+        async move {
+            let response = pass_on(request, uid, &host).await;
+            Ok::<_, Infallible>(response.unwrap_or_else(Status::into_http))
+        }
+    });
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .max_concurrent_streams(CALLS_PER_CONNECTION)
+        .initial_stream_window_size(CALL_WINDOW)
+        .initial_connection_window_size(CALL_WINDOW)
+        .serve_connection(TokioIo::new(stream), service);
+    tokio::pin!(connection);
+    while tokio::time::timeout(TURN, &mut connection).await.is_err() {
+        if !seat.is_within(2) {
+            connection.as_mut().graceful_shutdown();
+            let _ = tokio::time::timeout(LAST_CALL, connection).await;
+            return;
+        }
     }
 }
 
@@ -104,5 +142,8 @@ async fn pass_on(
         .operator
         .channel()
         .ok_or_else(|| Status::unavailable("the node agent has not reached the operator"))?;
-    channel.oneshot(request).await.map_err(|error| Status::unavailable(chain(&error)))
+    tokio::select! {
+        response = channel.oneshot(request) => response.map_err(|error| Status::unavailable(chain(&error))),
+        () = host.operator.reconnected() => Err(Status::unavailable("the operator has changed")),
+    }
 }

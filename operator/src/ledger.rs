@@ -8,7 +8,7 @@ use kube::{Api, Client, api::PostParams};
 use uuid::Uuid;
 
 use crate::{
-    effects::call,
+    effects::insist,
     state::{NUMBER_BLOCK, Secret},
 };
 
@@ -41,25 +41,27 @@ fn guests(entries: &Entries) -> impl Iterator<Item = (&str, u64)> {
 }
 
 impl Ledger {
-    pub async fn begin_term(client: &Client, namespace: &str) -> kube::Result<(Self, Opening)> {
+    pub async fn begin_term(client: &Client, namespace: &str) -> (Self, Opening) {
         let api = Api::namespaced(client.clone(), namespace);
-        let entries = call(update(&api, |entries| {
-            SECRET.iter().for_each(|key| {
-                _ = entries.entry(key.to_string()).or_insert(Uuid::new_v4().as_u64_pair().1)
-            });
-            *entries.entry(TERM.to_owned()).or_insert(0) += 1;
-            *entries.entry(NEXT_NUMBER.to_owned()).or_insert(1) += NUMBER_BLOCK;
-        }))
-        .await?;
+        let entries = insist("open the ledger", || {
+            update(&api, |entries| {
+                SECRET.iter().for_each(|key| {
+                    _ = entries.entry(key.to_string()).or_insert(Uuid::new_v4().as_u64_pair().1)
+                });
+                *entries.entry(TERM.to_owned()).or_insert(0) += 1;
+                *entries.entry(NEXT_NUMBER.to_owned()).or_insert(1) += NUMBER_BLOCK;
+            })
+        })
+        .await;
         let guests = guests(&entries).map(|(key, uid)| (key.to_owned(), uid as u32)).collect();
-        Ok((
+        (
             Self { api, term: entries[TERM] },
             Opening {
                 first_number: entries[NEXT_NUMBER] - NUMBER_BLOCK,
                 secret: Secret(SECRET.map(|key| entries[key])),
                 guests,
             },
-        ))
+        )
     }
 
     /// Never returns if another operator has begun a term since, for the numbers may then be its own.

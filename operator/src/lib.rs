@@ -12,18 +12,22 @@ mod guard;
 mod lease;
 mod ledger;
 mod mail;
+mod overload;
 mod owner;
 mod questions;
 mod service;
+mod standby;
 mod state;
 mod submit_hosts;
 mod tls;
 mod tunnel;
 mod watch;
 
-use std::net::IpAddr;
+use std::{
+    convert::Infallible, env, net::IpAddr, os::unix::process::CommandExt, process::Command,
+    time::Duration,
+};
 
-use futures::FutureExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     Api, Client,
@@ -31,11 +35,22 @@ use kube::{
 };
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{lease::Lease, ledger::Ledger, state::State, tls::Authority};
+use crate::{
+    lease::Lease,
+    ledger::Ledger,
+    owner::{Handle, Inbox},
+    standby::Doors,
+    state::State,
+    tls::Authority,
+    watch::Watches,
+};
+
+/// Time for the writes under way to land. One that the next leader saw late would make it resign.
+const LAST_WRITES: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Settings {
-    /// Address to listen on
+    /// Address to listen on, which the other replicas can reach
     #[arg(long)]
     pub address: IpAddr,
     /// Namespace for the lease, the ledger, the certificate authority and qsub's jobs
@@ -65,35 +80,51 @@ async fn client() -> Result<Client, Error> {
     Client::try_default().await.map_err(cannot("find the Kubernetes API server"))
 }
 
-/// Waits for the lease, and then leads until it is lost or SIGTERM comes.
-/// A new process then starts from what the API server has.
+/// Stands by, and then leads until the lease is lost or SIGTERM comes.
 pub async fn run(settings: Settings) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate()).map_err(cannot("catch SIGTERM"))?;
+    overload::allow_many_connections();
     let client = client().await?;
-    let authority = Authority::load(&client, &settings.namespace)
-        .await
-        .map_err(cannot("set up the certificate authority"))?;
-    let mut lease = Lease::contend(&client, &settings).await.map_err(cannot("take the lease"))?;
-    let term_of_office = async {
-        tracing::info!("waiting for the lease");
-        lease.until_held_is(true).await;
-        tokio::select! {
-            result = lead(&client, &settings, &authority) => result,
-            () = lease.until_held_is(false) => Err(Error::Deposed("another operator holds the lease".to_owned())),
-        }
-    };
+    let lease = Lease::watch(&settings).await?;
+    let (handle, inbox) = owner::channel();
+    let doors = Doors::open(settings.address, &lease.holder, &handle).await;
+    let doors = doors.map_err(cannot("listen for agents and commands"))?;
     let result = tokio::select! {
-        result = term_of_office => result,
+        Err(error) = serve_a_term(&client, &settings, &lease, doors, (handle, inbox)) => Err(error),
+        reason = lease.lost() => Err(Error::Deposed(reason)),
         _ = terminate.recv() => Ok(()),
     };
+    tokio::time::sleep(LAST_WRITES).await;
     lease.release().await;
-    result
+    match result {
+        Err(Error::Deposed(reason)) => Err(start_afresh(&reason)),
+        result => result,
+    }
 }
 
-async fn lead(client: &Client, settings: &Settings, authority: &Authority) -> Result<(), Error> {
+/// Nothing in memory can be trusted any more. To exit would do, but for the kubelet's back-off.
+fn start_afresh(reason: &str) -> Error {
+    tracing::warn!(reason, "starting afresh as a standby");
+    let error = env::current_exe().map(|own| Command::new(own).args(env::args_os().skip(1)).exec());
+    cannot("start afresh")(error.unwrap_or_else(|error| error))
+}
+
+async fn serve_a_term(
+    client: &Client,
+    settings: &Settings,
+    lease: &Lease,
+    doors: Doors,
+    (handle, mut inbox): (Handle, Inbox),
+) -> Result<Infallible, Error> {
     let namespace = &settings.namespace;
-    let (ledger, opening) =
-        Ledger::begin_term(client, namespace).await.map_err(cannot("open the ledger"))?;
+    let authority = Authority::load(client, namespace).await;
+    let authority = authority.map_err(cannot("set up the certificate authority"))?;
+    let watches = Watches::warm_up(client, settings, &handle).await;
+    doors.report_ready();
+    tracing::info!("standing by");
+    lease.take().await;
+
+    let (ledger, opening) = Ledger::begin_term(client, namespace).await;
     let term = ledger.term;
     let mut state =
         State::new(namespace.clone(), term, opening.first_number, opening.secret, owner::now());
@@ -101,19 +132,16 @@ async fn lead(client: &Client, settings: &Settings, authority: &Authority) -> Re
         state.share_with_pods();
     }
     opening.guests.into_iter().for_each(|(namespace, uid)| state.set_guest(namespace, uid));
-    let (handle, mut inbox) = owner::channel();
-    let loaded = futures::future::join(
-        watch::start(client, &handle, settings.ballast_image.is_some()),
-        guard::start(client, namespace, &handle),
-    );
-    inbox.load(&mut state, loaded.map(drop)).await;
+    let loaded =
+        futures::future::join(watches.feed_the_state(), guard::start(client, namespace, &handle));
+    let (_watches, ()) = inbox.load(&mut state, loaded).await;
     tracing::info!(term, "leading");
 
     let writer = effects::Writer::new(client.clone(), ledger, handle.clone(), settings);
     let service = service::Service::new(client.clone(), settings, term, handle);
     tokio::select! {
-        reason = inbox.run(state, writer) => Err(Error::Deposed(reason)),
-        Err(error) = service.serve(settings.address, authority) => Err(Error::Failed("serve agents and commands", error)),
+        reason = inbox.run(state, writer, &lease.holder) => Err(Error::Deposed(reason)),
+        Err(error) = service.serve(doors, &authority) => Err(Error::Failed("serve agents and commands", error)),
     }
 }
 

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::MissedTickBehavior,
 };
 use tonic::Status;
 
 use crate::{
     effects::Writer,
+    lease::Holder,
     state::{Effect, State},
 };
 
@@ -53,21 +54,27 @@ pub struct Inbox(mpsc::Receiver<Message>);
 
 impl Inbox {
     /// Takes in events without acting on them, until all that was sent before `loaded` is in.
-    pub async fn load(&mut self, state: &mut State, loaded: impl Future<Output = ()>) {
+    pub async fn load<T>(&mut self, state: &mut State, loaded: impl Future<Output = T>) -> T {
         tokio::pin!(loaded);
-        loop {
+        let result = loop {
             tokio::select! {
                 Some(message) = self.0.recv() => message(state),
-                () = &mut loaded => break,
+                result = &mut loaded => break result,
             }
-        }
+        };
         while let Ok(message) = self.0.try_recv() {
             message(state);
         }
+        result
     }
 
     /// Returns the reason when the operator must give up.
-    pub async fn run(mut self, mut state: State, writer: Writer) -> String {
+    pub async fn run(
+        mut self,
+        mut state: State,
+        writer: Writer,
+        holder: &watch::Receiver<Holder>,
+    ) -> String {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut batch, since) = (Vec::new(), std::time::Instant::now());
@@ -83,6 +90,10 @@ impl Inbox {
                 _ = self.0.recv_many(&mut batch, CAPACITY) => false,
                 _ = ticks.tick() => true,
             };
+            // After a pause, this may be the first task to run.
+            if !holder.borrow().is_me() {
+                return "the lease has run out".to_owned();
+            }
             (state.now, state.instant) = (now(), since.elapsed());
             batch.drain(..).for_each(|message| message(&mut state));
             if is_tick {

@@ -2,7 +2,6 @@
 
 use std::{
     convert::Infallible,
-    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,22 +13,18 @@ use futures::{
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use pbs_crds::PbsJob;
 use pbs_protocol::{
-    Answer, Cancel, Configure, Configured, Control, Everything, FileOperation, GRPC_PORT, JobQuery,
-    JobView, NodeView, Order, OutputChunk, OutputQuery, Page, PageRequest, Question, QueueView,
-    Record, RecordBatch, RecordQuery, Refusals, Report, ServerView, Submit, TUNNEL_PORT,
-    TerminalCall, Transfer,
+    Answer, Cancel, Configure, Configured, Control, Everything, FileOperation, JobQuery, JobView,
+    NodeView, Order, OutputChunk, OutputQuery, Page, PageRequest, Question, QueueView, Record,
+    RecordBatch, RecordQuery, Refusals, Report, ServerView, Submit, TerminalCall, Transfer,
     agents_server::{Agents, AgentsServer},
     commands_server::{Commands, CommandsServer},
 };
 use pbs_syntax::{ErrorCode, JobId, NodeName};
-use tokio::{
-    net::TcpListener,
-    sync::{Semaphore, mpsc},
-};
-use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{
     Request, Response, Status, Streaming,
-    transport::{Server, ServerTlsConfig, server::TcpIncoming},
+    transport::{Server, ServerTlsConfig},
 };
 use uuid::Uuid;
 
@@ -40,8 +35,10 @@ use crate::{
     configure::Configurer,
     dashboard::Dashboard,
     effects::{call, has_code, is_final_word},
+    overload::Turnstile,
     owner::Handle,
     questions::Questions,
+    standby::Doors,
     state::{Caller, Connection, Place, State},
     tls::{Authority, BoxError, RENEW_AFTER},
     tunnel,
@@ -50,6 +47,8 @@ use crate::{
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const AGENT_PATIENCE: Duration = Duration::from_secs(60);
 const CREATES_AT_ONCE: usize = 16;
+/// On one connection: a copy of files for each of a node's jobs, and its users' commands.
+const MOST_CALLS: u32 = 4096;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = BoxStream<'static, Result<T, Status>>;
@@ -61,9 +60,9 @@ struct Shared {
     state: Handle,
     term: u64,
     leader: Uuid,
-    authenticator: Authenticator,
+    authenticator: Arc<Authenticator>,
     jobs: Api<PbsJob>,
-    creates: Semaphore,
+    creates: Arc<Semaphore>,
     questions: Questions,
     configurer: Configurer,
     dashboard: Dashboard,
@@ -80,28 +79,23 @@ impl Service {
             state,
             term,
             leader: Uuid::new_v4(),
-            authenticator: Authenticator::new(client.clone(), namespace),
+            authenticator: Arc::new(Authenticator::new(client.clone(), namespace)),
             jobs: Api::namespaced(client, namespace),
-            creates: Semaphore::new(CREATES_AT_ONCE),
+            creates: Arc::new(Semaphore::new(CREATES_AT_ONCE)),
             questions: Questions::default(),
         }))
     }
 
-    pub async fn serve(
-        self,
-        address: IpAddr,
-        authority: &Authority,
-    ) -> Result<Infallible, BoxError> {
-        let direct = TcpIncoming::bind((address, GRPC_PORT).into())?.with_nodelay(Some(true));
+    pub async fn serve(self, doors: Doors, authority: &Authority) -> Result<Infallible, BoxError> {
         let (tunnels, tunnelled) = mpsc::channel(16);
-        tokio::spawn(tunnel::serve(
-            TcpListener::bind((address, TUNNEL_PORT)).await?,
-            self.0.state.clone(),
-            tunnels,
-        ));
+        tokio::spawn(tunnel::serve(doors.http, self.0.state.clone(), tunnels));
         let shared = self.0.clone();
         tokio::spawn(async move { shared.authenticator.sweep().await });
-        let mut connections = stream::select(direct, ReceiverStream::new(tunnelled).map(Ok));
+        let mut connections =
+            stream::select(ReceiverStream::new(doors.grpc), ReceiverStream::new(tunnelled))
+                .map(Ok::<_, Infallible>);
+        let commands =
+            Turnstile::new(CommandsServer::new(self.clone()), self.0.authenticator.clone());
         loop {
             let server = Server::builder()
                 .tls_config(
@@ -109,8 +103,11 @@ impl Service {
                 )?
                 .http2_keepalive_interval(Some(PING_INTERVAL))
                 .http2_keepalive_timeout(Some(PING_INTERVAL))
+                .max_concurrent_streams(MOST_CALLS)
+                .initial_stream_window_size(pbs_protocol::CALL_WINDOW)
+                .initial_connection_window_size(pbs_protocol::CONNECTION_WINDOW)
                 .add_service(AgentsServer::new(self.clone()))
-                .add_service(CommandsServer::new(self.clone()))
+                .add_service(commands.clone())
                 .serve_with_incoming(&mut connections);
             // Only the certificate is replaced; open connections have tasks of their own.
             if let Ok(ended) = tokio::time::timeout(RENEW_AFTER, server).await {
@@ -140,9 +137,13 @@ impl Service {
         self.0.state.ask(move |state| question(state, &caller, message)).await
     }
 
-    async fn create(self, caller: Caller, submit: Submit) -> Result<Answer<JobId>, Status> {
-        let Shared { state, jobs, creates, .. } = &*self.0;
-        let _turn = creates.acquire().await;
+    async fn create(
+        self,
+        caller: Caller,
+        submit: Submit,
+        _turn: OwnedSemaphorePermit,
+    ) -> Result<Answer<JobId>, Status> {
+        let Shared { state, jobs, .. } = &*self.0;
         let asker = caller.clone();
         let object = match state.ask(move |state| state.prepare_submission(&asker, submit)).await? {
             Ok(object) => object
@@ -226,8 +227,10 @@ impl Commands for Service {
 
     async fn submit(&self, request: Request<Submit>) -> Reply<Answer<JobId>> {
         let caller = self.caller(request.metadata()).await?;
+        let turn = self.0.creates.clone().acquire_owned().await;
+        let turn = turn.map_err(|error| Status::internal(error.to_string()))?;
         // In a task of its own, so that a caller who hangs up leaves nothing half done.
-        let creation = tokio::spawn(self.clone().create(caller, request.into_inner()));
+        let creation = tokio::spawn(self.clone().create(caller, request.into_inner(), turn));
         creation.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
     }
 
@@ -388,7 +391,7 @@ impl Agents for Service {
     async fn attach(&self, request: Request<Streaming<Report>>) -> Reply<Self::AttachStream> {
         let (metadata, _, reports) = request.into_parts();
         let node = self.0.authenticator.host(&metadata).await?;
-        let (connection, orders) = mpsc::unbounded_channel();
+        let (connection, orders) = Connection::open();
         let _ = connection.send(Order::Welcome {
             term: self.0.term,
             leader: self.0.leader,
@@ -404,6 +407,6 @@ impl Agents for Service {
         } else {
             tokio::spawn(self.clone().listen_to(node, connection, reports));
         }
-        Ok(Response::new(UnboundedReceiverStream::new(orders).map(Ok).boxed()))
+        Ok(Response::new(ReceiverStream::new(orders).map(Ok).boxed()))
     }
 }

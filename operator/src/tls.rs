@@ -15,7 +15,7 @@ use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use tonic::transport::Identity;
 
-use crate::effects::{MANAGER, call, has_code};
+use crate::effects::{MANAGER, has_code, insist};
 
 const SECRET: &str = "kube-pbs-ca";
 const DAY: Duration = Duration::from_secs(86_400);
@@ -37,10 +37,13 @@ impl Authority {
             string_data: Some(fresh.into()),
             ..Secret::default()
         };
-        let secret = match call(secrets.create(&PostParams::default(), &fresh)).await {
-            Err(error) if has_code(&error, 409) => call(secrets.get(SECRET)).await?,
-            created => created?,
-        };
+        let secret = insist("read the certificate authority", || async {
+            match secrets.create(&PostParams::default(), &fresh).await {
+                Err(error) if has_code(&error, 409) => secrets.get(SECRET).await,
+                created => created,
+            }
+        })
+        .await;
         let key = secret
             .data
             .unwrap_or_default()
@@ -62,7 +65,11 @@ impl Authority {
             Api::<ConfigMap>::namespaced(client.clone(), namespace),
             PatchParams::apply(MANAGER).force(),
         );
-        call(config_maps.patch(CA_CONFIG_MAP, &apply, &Patch::Apply(published))).await?;
+        let published = Patch::Apply(published);
+        insist("publish the certificate authority", || {
+            config_maps.patch(CA_CONFIG_MAP, &apply, &published)
+        })
+        .await;
         Ok(Self(Issuer::new(params, key)))
     }
 

@@ -1,7 +1,5 @@
-//! The plain HTTP port. It answers probes, and lets commands in through the API server's service
-//! proxy: an upgraded connection goes on to the gRPC server, TLS and all, like any other.
-
-use std::{convert::Infallible, time::Duration};
+//! The plain HTTP port. It lets commands in through the API server's service proxy: an
+//! upgraded connection goes on to the gRPC server, TLS and all, like any other.
 
 use http::{
     Request, Response, StatusCode,
@@ -10,25 +8,16 @@ use http::{
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use pbs_protocol::TUNNEL_PROTOCOL;
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::mpsc,
-};
+use tokio::{net::TcpStream, sync::mpsc};
 
 use crate::owner::Handle;
 
 pub async fn serve(
-    listener: TcpListener,
+    mut connections: mpsc::Receiver<TcpStream>,
     state: Handle,
     tunnels: mpsc::Sender<TcpStream>,
-) -> Infallible {
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors, most likely; some will close.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let _ = stream.set_nodelay(true);
+) {
+    while let Some(stream) = connections.recv().await {
         let (state, tunnels) = (state.clone(), tunnels.clone());
         let service = service_fn(move |request| answer(request, state.clone(), tunnels.clone()));
         tokio::spawn(
@@ -46,7 +35,7 @@ async fn answer(
     tunnels: mpsc::Sender<TcpStream>,
 ) -> http::Result<Response<String>> {
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != TUNNEL_PROTOCOL) {
-        // Healthy means that the task that owns the state still answers.
+        // Any other request finds out whether there is a leader, and its state still answers.
         let status = state.ask(|_| StatusCode::OK).await.unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
         return Response::builder().status(status).body(String::new());
     }

@@ -26,7 +26,7 @@ const ETCD_PEER_URL: &str = "unix://etcd-peer:0";
 
 pub struct ControlPlane {
     layout: Layout,
-    address: SocketAddr,
+    pub address: SocketAddr,
     /// By user name.
     tokens: BTreeMap<String, String>,
 }
@@ -129,16 +129,16 @@ impl ControlPlane {
     }
 
     pub fn kubeconfig_of(&self, user: &str) -> Result<String> {
-        self.kubeconfig_with(&self.tokens[user])
+        self.kubeconfig_with(&self.tokens[user], self.address)
     }
 
-    pub fn kubeconfig_with(&self, token: &str) -> Result<String> {
+    pub fn kubeconfig_with(&self, token: &str, server: SocketAddr) -> Result<String> {
         let authority = ByteString(fs::read(self.layout.private("apiserver.crt"))?);
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "sandbox",
-            "clusters": [{"name": "sandbox", "cluster": {"server": format!("https://{}", self.address), "certificate-authority-data": authority}}],
+            "clusters": [{"name": "sandbox", "cluster": {"server": format!("https://{server}"), "certificate-authority-data": authority}}],
             "users": [{"name": "sandbox", "user": {"token": token}}],
             "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": "sandbox"}}],
         });

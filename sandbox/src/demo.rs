@@ -20,6 +20,7 @@ pub fn demo() -> Result<u8> {
         "# Starting a sandbox: etcd, kube-apiserver, the operator and two nodes of four cores."
     );
     let settings = Settings {
+        operators: 1,
         nodes: 2,
         cores: 4,
         kubelet: false,

@@ -81,6 +81,7 @@ impl Kubelets {
         cluster: &ControlPlane,
         programs: &Programs,
         nodes: &[String],
+        operators: u16,
         processes: &mut Processes,
     ) -> Result<()> {
         for (name, args) in [
@@ -136,6 +137,7 @@ impl Kubelets {
         })?;
         let mut helm = cluster.helm("upgrade");
         helm.args(["--install", "--create-namespace", "--namespace", NAMESPACE, "--timeout=10m"]);
+        helm.arg(format!("--set=operator.replicas={operators}"));
         // Emulation is slow, so only the agent goes into the virtual machine.
         helm.args(
             self.machine.as_ref().map(|_| {

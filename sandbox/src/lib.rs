@@ -6,6 +6,7 @@ mod demo;
 mod image;
 mod kubelets;
 mod local;
+mod network;
 mod processes;
 mod programs;
 
@@ -41,6 +42,9 @@ pub struct Settings {
     /// Cores of each node; those beyond the machine's are mapped onto the real ones
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..=1024))]
     cores: u16,
+    /// Replicas of the operator
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=5))]
+    operators: u16,
     /// Run real kubelets and install the chart on them, in a network of their own; needs root
     #[arg(long, conflicts_with = "cores")]
     kubelet: bool,
@@ -132,17 +136,17 @@ pub fn run(settings: &Settings) -> Result<u8> {
         let cluster =
             ControlPlane::start(&layout, address, &nodes, owner.trim(), &programs, &mut processes)?;
         match &kubelets {
-            Some(kubelets) => {
-                kubelets.install(&layout, &cluster, &programs, &nodes, &mut processes)?
-            }
-            None => local::install(
+            Some(kubelets) => kubelets.install(
                 &layout,
                 &cluster,
+                &programs,
                 &nodes,
-                settings.cores,
-                owner.trim(),
+                settings.operators,
                 &mut processes,
             )?,
+            None => {
+                local::install(&layout, &cluster, &nodes, settings, owner.trim(), &mut processes)?
+            }
         }
         processes.wait_for("the nodes", || {
             thread::sleep(Duration::from_millis(if settings.kubelet { 500 } else { 0 }));

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
     process::Command,
 };
 
@@ -11,7 +11,10 @@ use pbs_protocol::{AGENT_ACCOUNT, CA_CONFIG_MAP, GRPC_PORT, OPERATOR_NAME};
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::{Layout, NAMESPACE, control_plane::ControlPlane, output, processes::Processes};
+use crate::{
+    Layout, NAMESPACE, Settings, control_plane::ControlPlane, network::relay, output,
+    processes::Processes,
+};
 
 /// A free port on a loopback address of the sandbox's own, where nothing else will take a port.
 pub fn free_address() -> Result<SocketAddr> {
@@ -23,7 +26,7 @@ pub fn install(
     layout: &Layout,
     cluster: &ControlPlane,
     nodes: &[String],
-    cores: u16,
+    &Settings { cores, operators, .. }: &Settings,
     owner: &str,
     processes: &mut Processes,
 ) -> Result<()> {
@@ -59,26 +62,34 @@ pub fn install(
         command.arg(role).env_clear().current_dir("/");
         command
     };
-    let address = free_address()?.ip();
-    let kubeconfig = layout.private("operator.kubeconfig");
-    fs::write(&kubeconfig, cluster.kubeconfig_with(token("kube-pbs-operator", &[])?.trim())?)?;
-    let mut operator = own_program("operator");
-    operator
-        .args([
-            "--namespace",
-            NAMESPACE,
-            "--identity",
-            "sandbox",
-            "--address",
-            &address.to_string(),
-        ])
-        .env("KUBECONFIG", kubeconfig)
+    let cut = |name: &str| layout.private(&format!("{name}.cut"));
+    let (operator_token, mut replicas) = (token("kube-pbs-operator", &[])?, Vec::new());
+    for number in 1..=operators {
+        let name = if number == 1 { "operator".to_owned() } else { format!("operator{number}") };
+        let server = match operators {
+            1 => cluster.address,
+            _ => relay((cluster.address.ip(), 0), vec![cluster.address], cut(&name))?,
+        };
+        let kubeconfig = layout.private(&format!("{name}.kubeconfig"));
+        fs::write(&kubeconfig, cluster.kubeconfig_with(operator_token.trim(), server)?)?;
+        let (mut operator, address) = (own_program("operator"), free_address()?.ip());
+        operator
+            .args([
+                "--namespace",
+                NAMESPACE,
+                "--identity",
+                &name,
+                "--address",
+                &address.to_string(),
+            ])
+            .env("KUBECONFIG", kubeconfig)
         .envs(std::env::vars_os().filter(|(name, _)| {
             name == pbs_protocol::DATABASE_URL_VARIABLE
                 || name == pbs_protocol::DATABASE_CA_VARIABLE
         }));
-    processes.start(layout, "operator", operator)?;
-    processes.wait_for("the operator", || Ok(TcpStream::connect((address, GRPC_PORT))?))?;
+        processes.start(layout, &name, operator)?;
+        replicas.push(SocketAddr::new(address, GRPC_PORT));
+    }
     let read_authority = [
         "get",
         "configmap",
@@ -87,13 +98,18 @@ pub fn install(
         NAMESPACE,
         r"--output=jsonpath={.data.ca\.crt}",
     ];
-    fs::write(layout.private("ca.crt"), cluster.kubectl(&read_authority, "")?)?;
+    let authority = processes.wait_for("the operator", || cluster.kubectl(&read_authority, ""))?;
+    fs::write(layout.private("ca.crt"), authority)?;
 
     for (position, node) in nodes.iter().enumerate() {
         let token_file = layout.private(&format!("{node}.token"));
         let bound =
             ["--audience", OPERATOR_NAME, "--bound-object-kind=Node", "--bound-object-name", node];
         fs::write(&token_file, token(AGENT_ACCOUNT, &bound)?)?;
+        let address = match replicas[..] {
+            [only] => only.ip(),
+            _ => relay((free_address()?.ip(), GRPC_PORT), replicas.clone(), cut(node))?.ip(),
+        };
         let mut agent = own_program("agent");
         agent.args([
             "--operator",

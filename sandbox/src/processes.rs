@@ -1,4 +1,5 @@
-//! The sandbox's processes. Like a kubelet, it restarts any of its services that dies.
+//! The sandbox's processes. Like a kubelet, it restarts any of its services that dies, though
+//! not while there is a file `<service>.down` beside its log.
 
 use std::{
     fs::{self, File},
@@ -98,13 +99,16 @@ impl Processes {
         let child = pbs_supervisor::die_with_parent(command).spawn();
         let mut child =
             child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let mut is_any_down = false;
         loop {
             if let Some(status) = child.try_wait()? {
                 return Ok(
                     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
                 );
             }
-            self.interruption = self.signals.wait().find(|signal| *signal != SIGCHLD);
+            let mut signals =
+                if is_any_down { self.signals.pending() } else { self.signals.wait() };
+            self.interruption = signals.find(|signal| *signal != SIGCHLD);
             if let Some(signal) = self.interruption.and_then(Signal::from_named_raw) {
                 kill_process(Pid::from_child(&child), signal)?;
                 let since = Instant::now();
@@ -114,9 +118,17 @@ impl Processes {
                 child.kill()?;
                 child.wait()?;
             }
+            is_any_down = false;
             for service in &mut self.services {
-                if service.child.try_wait()?.is_some() {
-                    thread::sleep(RESTART_PAUSE);
+                if service.child.try_wait()?.is_none() {
+                    continue;
+                }
+                // So that nobody signals a pid that may be another's by now.
+                fs::write(service.log.with_extension("pid"), "")?;
+                thread::sleep(RESTART_PAUSE);
+                if service.log.with_extension("down").exists() {
+                    is_any_down = true;
+                } else {
                     service.child = spawn(&mut service.command, &service.log)?;
                 }
             }

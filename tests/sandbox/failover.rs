@@ -1,1 +1,108 @@
-//! Tests of failover.
+//! Two operators: whatever happens to the leader, the other takes over and no job notices.
+
+use std::{fs, process::Command};
+
+use crate::{
+    harness::{BINARY, Sandbox, assert_has, eventually},
+    restarts::{assert_ran_once, gated},
+};
+
+fn start() -> Sandbox {
+    Sandbox::start_with(Command::new(BINARY), &["--operators=2"])
+}
+
+/// The sandbox's name for the operator that holds the lease.
+fn leader(pbs: &Sandbox) -> String {
+    let read = "kubectl get lease kube-pbs --namespace kube-pbs -o jsonpath={.spec.holderIdentity}";
+    pbs.until(read, "@").split('@').next().unwrap().to_owned()
+}
+
+fn log_of(pbs: &Sandbox, service: &str) -> String {
+    fs::read_to_string(pbs.root().join(format!("private/{service}.log"))).unwrap()
+}
+
+fn await_standby(pbs: &Sandbox) {
+    let standby = if leader(pbs) == "operator" { "operator2" } else { "operator" };
+    eventually(|| match log_of(pbs, standby) {
+        log if log.trim_end().ends_with("standing by") => Ok(()),
+        log => Err(log),
+    });
+}
+
+#[test]
+fn the_standby_takes_over_however_the_leader_goes_and_each_qsub_makes_one_job() {
+    let pbs = start();
+    pbs.apply("survivor", gated("2"));
+    pbs.await_file("survivor.starts");
+    pbs.write("job", "echo $PBS_JOBID >> started");
+    let submit = "until [ -e enough ]; do qsub -d . -o /dev/null -j oe job >> accepted; qstat | grep -q survivor; sleep 0.2; done";
+    let mut user = pbs.shell(submit).spawn().unwrap();
+    let await_next_job = || {
+        let count: u32 = pbs.sh("cat started | wc -l").parse().unwrap();
+        pbs.until(&format!("test $(wc -l < started) -ge {} && echo yes", count + 2), "yes");
+    };
+
+    let private = "$KUBE_PBS_SANDBOX/private";
+    for (fault, repair) in [
+        ("touch NAME.down; kill -TERM $(cat NAME.pid)", "rm NAME.down"),
+        ("touch NAME.down; kill -KILL $(cat NAME.pid)", "rm NAME.down"),
+        ("kill -STOP $(cat NAME.pid)", "kill -CONT $(cat NAME.pid)"),
+        ("touch NAME.cut", "rm NAME.cut"),
+    ] {
+        await_standby(&pbs);
+        let old = leader(&pbs);
+        pbs.sh(&format!("cd {private}; {}", fault.replace("NAME", &old)));
+        eventually(
+            || if leader(&pbs) == old { Err(format!("{fault}: {old} leads")) } else { Ok(()) },
+        );
+        await_next_job();
+        pbs.sh(&format!("cd {private}; {}", repair.replace("NAME", &old)));
+    }
+    await_standby(&pbs);
+    pbs.write("enough", "");
+    assert!(user.wait().unwrap().success(), "a command failed, or qstat missed a job");
+
+    pbs.open_gate();
+    assert_ran_once(&pbs, "survivor");
+    pbs.until("qstat | grep -q ' [QR] ' || echo done", "done");
+    let accepted = pbs.sh("sort accepted");
+    assert_eq!(pbs.sh("sort started"), accepted);
+    let stored = pbs.sh("kubectl get pbsjobs --namespace kube-pbs -o name");
+    assert_eq!(stored.lines().count(), accepted.lines().count());
+
+    // With nothing to do, only the lease is written. Three renewals outlast the last summary's delay.
+    let await_renewals = |count| {
+        pbs.sh(&format!("kubectl get lease kube-pbs -n kube-pbs --watch-only -o name | head -n {count} > /dev/null"))
+    };
+    let versions = "kubectl get pbsjobs,pbsnodes,pbsqueues,pbsservers,configmaps,secrets,events -A -o jsonpath={..resourceVersion}";
+    await_renewals(3);
+    let before = pbs.sh(versions);
+    await_renewals(2);
+    assert_eq!(pbs.sh(versions), before);
+}
+
+#[test]
+fn a_leader_that_wakes_after_its_lease_has_run_out_starts_nothing() {
+    let pbs = start();
+    pbs.patch("pbsserver/pbs", serde_json::json!({"scheduling": false}));
+    pbs.apply("waiting", gated("1"));
+    pbs.await_phase("waiting", "Queued");
+    await_standby(&pbs);
+    let old = leader(&pbs);
+    let new = if old == "operator" { "operator2" } else { "operator" };
+
+    // It wakes to agents that have obeyed nobody else, and to news that would let it start the job.
+    ["n1", "n2", &old].iter().for_each(|service| pbs.signal(service, "STOP"));
+    eventually(|| {
+        if log_of(&pbs, new).contains("leading") { Ok(()) } else { Err("no takeover".into()) }
+    });
+    pbs.patch("pbsserver/pbs", serde_json::json!({"scheduling": true}));
+    pbs.signal(&old, "CONT");
+    await_standby(&pbs);
+    assert_has(&log_of(&pbs, &old), "starting afresh as a standby");
+    assert_eq!(pbs.sh("kubectl get pbsjob waiting -o jsonpath={.status.attempts}"), "");
+
+    ["n1", "n2"].iter().for_each(|service| pbs.signal(service, "CONT"));
+    pbs.open_gate();
+    assert_ran_once(&pbs, "waiting");
+}

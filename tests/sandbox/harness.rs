@@ -17,7 +17,7 @@ use tempfile::TempDir;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_kube-pbs");
 const DEADLINE: Duration = Duration::from_secs(120);
 
-const PROCESS_LOGS: &str = "cd $KUBE_PBS_SANDBOX/private; tail -n 15 operator.log n?.log";
+const PROCESS_LOGS: &str = "cd $KUBE_PBS_SANDBOX/private; tail -n 15 operator*.log n?.log";
 const POD_LOGS: &str = "kubectl get pods,pbs -A -o wide; kubectl logs -n kube-pbs -l app.kubernetes.io/name=kube-pbs --prefix";
 
 /// A script that runs until the test calls [`Sandbox::open_gate`].
@@ -257,6 +257,18 @@ impl Sandbox {
     /// Signals one of the sandbox's services: `operator`, `n1`, `kube-apiserver`, ...
     pub fn signal(&self, service: &str, signal: &str) {
         self.sh(&format!("kill -{signal} $(cat $KUBE_PBS_SANDBOX/private/{service}.pid)"));
+    }
+
+    /// Kills a service, which stays down until [`Self::bring_back`].
+    pub fn take_down(&self, service: &str) {
+        let pid = self
+            .sh(&format!("cd $KUBE_PBS_SANDBOX/private; touch {service}.down; cat {service}.pid"));
+        self.signal(service, "KILL");
+        await_gone(&pid);
+    }
+
+    pub fn bring_back(&self, service: &str) {
+        self.sh(&format!("rm $KUBE_PBS_SANDBOX/private/{service}.down"));
     }
 
     /// Kills a service, and waits for the sandbox to start it again.

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::harness::{Sandbox, UNTIL_GATE, assert_has, await_gone, is_alive};
 
-fn gated(nodes: &str) -> serde_json::Value {
+pub fn gated(nodes: &str) -> serde_json::Value {
     let script = format!(
         "cd $PBS_O_WORKDIR; echo $$ >> $PBS_JOBNAME.starts; echo before; {UNTIL_GATE}; echo after; exit 42"
     );
@@ -12,7 +12,7 @@ fn gated(nodes: &str) -> serde_json::Value {
 }
 
 #[track_caller]
-fn assert_ran_once(pbs: &Sandbox, job: &str) {
+pub fn assert_ran_once(pbs: &Sandbox, job: &str) {
     assert_eq!(pbs.await_phase(job, "Failed")["exitStatus"], 42);
     assert_eq!(pbs.sh(&format!("kube-pbs logs {job}; wc -l < {job}.starts")), "before\nafter\n1");
 }

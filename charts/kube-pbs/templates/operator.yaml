@@ -22,9 +22,12 @@ metadata:
   name: kube-pbs-operator
   namespace: {{ .Release.Namespace }}
 spec:
-  replicas: 1
-  # A new pod is ready only once it has the lease, which the old one must first give up.
-  strategy: {type: Recreate}
+  # `helm upgrade --reuse-values` does not bring a value that the installed release lacks.
+  replicas: {{ dig "replicas" 2 .Values.operator }}
+  # A standby is ready, and passes callers on to the leader, so an old pod goes only when one can take over.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {app.kubernetes.io/name: kube-pbs, app.kubernetes.io/component: operator}
   template:
@@ -34,6 +37,13 @@ spec:
       serviceAccountName: kube-pbs-operator
       priorityClassName: kube-pbs
       {{- include "kube-pbs.placement" (list . .Values.operator) | nindent 6 }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: kube-pbs, app.kubernetes.io/component: operator}
       containers:
         - name: operator
           {{- include "kube-pbs.image" . | nindent 10 }}
@@ -57,8 +67,8 @@ spec:
           ports:
             - {name: grpc, containerPort: 15001}
             - {name: tunnel, containerPort: 15002}
-          startupProbe: {httpGet: {path: /healthz, port: tunnel}, periodSeconds: 1, failureThreshold: 600}
-          readinessProbe: {httpGet: {path: /healthz, port: tunnel}, periodSeconds: 2, timeoutSeconds: 10, failureThreshold: 6}
-          livenessProbe: {httpGet: {path: /healthz, port: tunnel}, periodSeconds: 20, timeoutSeconds: 20, failureThreshold: 6}
+            - {name: probes, containerPort: 15000}
+          readinessProbe: {httpGet: {path: /readyz, port: probes}, periodSeconds: 2, timeoutSeconds: 10, failureThreshold: 3}
+          livenessProbe: {httpGet: {path: /healthz, port: probes}, periodSeconds: 20, timeoutSeconds: 20, failureThreshold: 6}
           resources: {{ toJson .Values.operator.resources }}
           {{- include "kube-pbs.unprivileged" . | nindent 10 }}
