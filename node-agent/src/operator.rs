@@ -97,11 +97,11 @@ impl Operator {
             async move {
                 tokio::time::sleep(REDIAL_INTERVAL * round).await;
                 match &self.credential {
- Some(credential) => credential.connect(endpoint.clone()).await.map_err(|error| chain(&*error)),
- None => endpoint.connect().await.map_err(|error| chain(&error)),
-}
+                    Some(credential) => credential.connect(endpoint.clone()).await,
+                    None => endpoint.connect().await,
+                }
             }
-            .boxed_local()
+            .boxed()
         };
         let channel = select_all((0..MOST_DIALS).map(dial)).await.0?;
 

@@ -83,10 +83,10 @@ pub fn install(
                 &address.to_string(),
             ])
             .env("KUBECONFIG", kubeconfig)
-        .envs(std::env::vars_os().filter(|(name, _)| {
-            name == pbs_protocol::DATABASE_URL_VARIABLE
-                || name == pbs_protocol::DATABASE_CA_VARIABLE
-        }));
+            .envs(std::env::vars_os().filter(|(name, _)| {
+                name == pbs_protocol::DATABASE_URL_VARIABLE
+                    || name == pbs_protocol::DATABASE_CA_VARIABLE
+            }));
         processes.start(layout, &name, operator)?;
         replicas.push(SocketAddr::new(address, GRPC_PORT));
     }
