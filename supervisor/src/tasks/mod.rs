@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 
 pub const SECRET_VARIABLE: &str = "PBS_JOBCOOKIE";
 /// Where this node's supervisor listens.
-const ADDRESS_VARIABLE: &str = "PBS_TASK_ADDRESS";
+pub const ADDRESS_VARIABLE: &str = "PBS_TASK_ADDRESS";
 /// Beside the node file of a job of several nodes: where each of their supervisors listens.
 pub(crate) const PEERS_FILE: &str = "peers";
 const LARGEST_FRAME: usize = 4 << 20;
