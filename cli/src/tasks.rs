@@ -172,7 +172,7 @@ impl RemoteCall {
 /// For the help and the manual. The words are read as ssh reads them.
 pub fn tmrsh_definition() -> clap::Command {
     clap::Command::default().about("Run a shell command on one of this job's nodes").args([
-        clap::arg!(-n "Give the command no standard input"),
+        clap::arg!(no_input: -n "Give the command no standard input"),
         clap::arg!(<HOST> "A node in $PBS_NODEFILE"),
         clap::arg!([COMMAND]... "Words for the user's shell"),
     ])

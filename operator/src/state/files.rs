@@ -2,6 +2,7 @@
 
 use pbs_protocol::{JobContext, JobFile, Stage};
 use pbs_syntax::{ErrorCode, JobId, NodeName, Refusal, RunId, Staging, Stream};
+use uuid::Uuid;
 
 use super::{Caller, Connection, State, access::Rights, job::Job};
 
@@ -101,6 +102,31 @@ impl State {
         }
     }
 
+    /// The same for the spooled output of an element that has ended for good.
+    fn late_copies(
+        &self,
+        node: &NodeName,
+        uid: Uuid,
+        index: Option<u32>,
+    ) -> Option<(JobContext, Vec<(Place, Place)>)> {
+        let job = self.jobs.get(&uid).filter(|job| {
+            job.output_hosts.contains(node)
+                && index.is_none_or(|index| job.indices().contains(index))
+                && !job.elements.queued.contains(index.unwrap_or(0))
+                && job.runs.values().all(|run| run.status.index != index)
+        })?;
+        let context = self.context_of(job, index).ok()?;
+        let host =
+            Some(self.reach(context.submit_host.as_ref()?)).filter(|(_, way)| way.is_some())?;
+        let copy = |stream| {
+            (
+                (self.reach(node), JobFile::Spool(stream)),
+                (host.clone(), JobFile::LateOutput(stream)),
+            )
+        };
+        Some((context, [Stream::Output, Stream::Error].map(copy).into()))
+    }
+
     /// What to copy, from where to where, before or after a run whose script is on `node`.
     pub fn copies_for(
         &self,
@@ -108,6 +134,10 @@ impl State {
         id: RunId,
         stage: Stage,
     ) -> Result<(JobContext, Vec<(Place, Place)>), Refusal> {
+        if let Stage::Late { index } = stage {
+            let copies = self.late_copies(node, id.job, index);
+            return copies.ok_or_else(|| ErrorCode::Unavailable.because("not now"));
+        }
         let found = self
             .jobs
             .get(&id.job)
@@ -135,7 +165,7 @@ impl State {
                 .iter()
                 .map(|file| staged(file).map(|(here, there)| (there, here)))
                 .collect::<Result<_, _>>()?,
-            Stage::Out => {
+            Stage::Out | Stage::Late { .. } => {
                 let deliver = |host| {
                     [Stream::Output, Stream::Error].map(|stream| {
                         Ok((

@@ -380,7 +380,8 @@ impl State {
             .map(|(_, outcome)| outcome)
             .find(|outcome| outcome.cause == Cause::NotStarted && !outcome.message.is_empty());
         job.setback = setback.map(|outcome| outcome.message.clone());
-        let prologue = setback.filter(|outcome| outcome.exit_status == Some(Outcome::BAD_PROLOGUE));
+        // A prologue that failed, or a launch that hung on a mount.
+        let prologue = setback.filter(|outcome| outcome.exit_status.is_some());
         let tries = job.failed_prologues.remove(&run.status.index).unwrap_or(0) + 1;
         job.failed_prologues
             .extend(prologue.filter(|_| tries < PROLOGUE_TRIES).map(|_| (run.status.index, tries)));
