@@ -8,7 +8,9 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    crypto::{
+        CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
+    },
     pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
@@ -41,35 +43,21 @@ impl Address {
             return Err("its URL must name a user".into());
         }
         let mode = modes.last().map_or("prefer", |pair| &pair["sslmode=".len()..]);
-        let (ssl_mode, checks_issuer, checks_name) = match mode {
-            "disable" => (SslMode::Disable, false, false),
-            "allow" | "prefer" => (SslMode::Prefer, authority.is_some(), false),
-            "require" => (SslMode::Require, authority.is_some(), false),
-            "verify-ca" if authority.is_some() => (SslMode::Require, true, false),
-            "verify-ca" => return Err("sslmode=verify-ca needs the authority's certificate".into()),
-            "verify-full" => (SslMode::Require, true, true),
-            _ => {
-                return Err(
-                    "sslmode must be disable, prefer, require, verify-ca or verify-full".into()
-                );
-            }
-        };
+        let (ssl_mode, verifier) = Verifier::of(mode, authority)?;
         config.ssl_mode(ssl_mode).keepalives_idle(KEEPALIVE);
 
-        #[expect(deprecated, reason = "ring has no post-quantum exchange, but serves all our TLS")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let verifier = Verifier {
-            roots: checks_issuer.then(|| roots(authority)).transpose()?,
-            checks_name,
-            algorithms: provider.signature_verification_algorithms,
-        };
-        let tls = ClientConfig::builder_with_provider(provider)
+        let tls = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier))
             .with_no_client_auth();
         Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
     }
+}
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but serves all our TLS")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn roots(authority: Option<&str>) -> Result<RootCertStore, BoxError> {
@@ -88,6 +76,27 @@ struct Verifier {
     roots: Option<RootCertStore>,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl Verifier {
+    fn of(mode: &str, authority: Option<&str>) -> Result<(SslMode, Self), BoxError> {
+        let (ssl_mode, checks_issuer, checks_name) = match mode {
+            "disable" => (SslMode::Disable, false, false),
+            "allow" | "prefer" => (SslMode::Prefer, authority.is_some(), false),
+            "require" => (SslMode::Require, authority.is_some(), false),
+            "verify-ca" if authority.is_some() => (SslMode::Require, true, false),
+            "verify-ca" => return Err("sslmode=verify-ca needs the authority's certificate".into()),
+            "verify-full" => (SslMode::Require, true, true),
+            _ => {
+                return Err(
+                    "sslmode must be disable, prefer, require, verify-ca or verify-full".into()
+                );
+            }
+        };
+        let roots = checks_issuer.then(|| roots(authority)).transpose()?;
+        let algorithms = provider().signature_verification_algorithms;
+        Ok((ssl_mode, Self { roots, checks_name, algorithms }))
+    }
 }
 
 impl ServerCertVerifier for Verifier {
@@ -153,6 +162,27 @@ mod tests {
         assert_eq!(config.get_ssl_mode(), SslMode::Require);
         let plain = Address::read("postgres://pbs@db/a", None).unwrap().config;
         assert_eq!((plain.get_dbname(), plain.get_ssl_mode()), (Some("a"), SslMode::Prefer));
+    }
+
+    #[test]
+    fn each_mode_checks_what_libpq_does() {
+        let certificate = || rcgen::generate_simple_self_signed(["db".to_owned()]).unwrap().cert;
+        let (own, other) = (certificate(), certificate());
+        let (own_pem, other_pem) = (own.pem(), other.pem());
+        for (mode, authority, host, is_accepted) in [
+            ("require", None, "elsewhere", true),
+            ("require", Some(&other_pem), "db", false),
+            ("verify-ca", Some(&own_pem), "elsewhere", true),
+            ("verify-ca", Some(&other_pem), "db", false),
+            ("verify-full", Some(&own_pem), "db", true),
+            ("verify-full", Some(&own_pem), "elsewhere", false),
+            ("verify-full", None, "db", false),
+        ] {
+            let (_, verifier) = Verifier::of(mode, authority.map(String::as_str)).unwrap();
+            let name = host.try_into().unwrap();
+            let verdict = verifier.verify_server_cert(own.der(), &[], &name, &[], UnixTime::now());
+            assert_eq!(verdict.is_ok(), is_accepted, "{mode} {host}");
+        }
     }
 
     #[test]
