@@ -24,6 +24,11 @@ fn main() {
         .method(call("Jobs", "JobQuery", "Answer<crate::JobView>").server_streaming().build())
         .method(call("Queues", "Everything", "Answer<crate::QueueView>").server_streaming().build())
         .method(call("Nodes", "Everything", "Answer<crate::NodeView>").server_streaming().build())
+        .method(
+            call("Reservations", "Everything", "Answer<crate::ReservationView>")
+                .server_streaming()
+                .build(),
+        )
         .method(call("Terminal", "TerminalCall", "Answer<crate::OutputChunk>").build())
         .method(call("Output", "OutputQuery", "Answer<crate::OutputChunk>").build());
     let agents = service("Agents")

@@ -15,6 +15,9 @@ queues:
   batch:
     enabled: true
 
+# The specs of PbsReservations, by name.
+reservations: {}
+
 # Who may use the batch system through Kubernetes. Users of a submit host need no entry.
 #   - name: physics
 #     subjects: [{kind: Group, name: physics}]

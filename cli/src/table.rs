@@ -87,15 +87,15 @@ static COMMANDS: &[Command] = &[
     .exiting(AS_SSH),
     Command::new("ssh", hidden, stand_in).exiting(AS_SSH),
     Command::new("rsh", hidden, stand_in).exiting(AS_SSH),
-    Command::new("pbsnodes", pbsnodes::Args::command, nodes).exiting(ONE),
-    Command::new("qnodes", || pbsnodes::Args::command().about("The same as pbsnodes"), nodes)
+    command!("pbsnodes", pbsnodes).exiting(ONE),
+    command!("qnodes", || pbsnodes::Args::command().about("The same as pbsnodes"), pbsnodes::run)
         .exiting(ONE),
     command!("qmgr", qmgr).exiting(QMGR),
     command!("qstart", || switch("Let queues start jobs"), switches::run).exiting(SWITCH),
     command!("qstop", || switch("Keep queues from starting jobs"), switches::run).exiting(SWITCH),
     command!("qenable", || switch("Let queues accept jobs"), switches::run).exiting(SWITCH),
     command!("qdisable", || switch("Close queues to new jobs"), switches::run).exiting(SWITCH),
-    command!("qterm", || switch("Stop scheduling"), switches::run).exiting(SWITCH),
+    command!("qterm", switches::Term::command, switches::terminate).exiting(SWITCH),
     command!("import", import),
     command!("submit-host", submit_host),
     command!("dashboard", dashboard),
@@ -110,10 +110,6 @@ fn hidden() -> clap::Command {
 
 fn stand_in(command: &Command, words: Vec<OsString>, _: Route) -> Result<u8, Failure> {
     Ok(tasks::stand_in(command.name, &words)?)
-}
-
-fn nodes(command: &Command, words: Vec<OsString>, route: Route) -> Result<u8, Failure> {
-    block_on(pbsnodes::run(command.parse(words), route)).map(|()| 0)
 }
 
 fn switch(about: &'static str) -> clap::Command {

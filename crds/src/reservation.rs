@@ -12,7 +12,7 @@ use crate::Condition;
 
 /// Over two weeks of a daily reservation, which shows every gap that it ever leaves.
 const MOST_WINDOWS: usize = 16;
-const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
+pub(crate) const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 
 /// Which nodes are set aside, when, and for whom.
 #[serde_with::apply(

@@ -27,7 +27,7 @@ pub struct NodeTemplate {
     #[schemars(range(min = 1, max = 1_000_000))]
     pub max_cores: Option<u32>,
     /// What a slot is: one of the `cores` with its sibling threads (the default), or one of the
-    /// `threads`. A node changes over when its running jobs have ended.
+    /// `threads`; with `auto`, threads where `np` is more than the cores. A node changes over when its running jobs have ended.
     pub slots: Option<SlotKind>,
     /// How many slots to offer. Defaults to all that are not reserved; more than that is refused.
     #[schemars(range(min = 1, max = 1_000_000))]
@@ -89,6 +89,7 @@ pub struct HealthChecks {
 pub enum SlotKind {
     Cores,
     Threads,
+    Auto,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

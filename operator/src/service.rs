@@ -15,7 +15,8 @@ use pbs_crds::PbsJob;
 use pbs_protocol::{
     Answer, Cancel, Configure, Configured, Control, Everything, FileOperation, JobQuery, JobView,
     NodeView, Order, OutputChunk, OutputQuery, Page, PageRequest, Question, QueueView, Record,
-    RecordBatch, RecordQuery, Refusals, Report, ServerView, Submit, TerminalCall, Transfer,
+    RecordBatch, RecordQuery, Refusals, Report, ReservationView, ServerView, Submit, TerminalCall,
+    Transfer,
     agents_server::{Agents, AgentsServer},
     commands_server::{Commands, CommandsServer},
 };
@@ -224,6 +225,7 @@ impl Commands for Service {
     type RecordsStream = Items<Answer<Record>>;
     type QueuesStream = Items<Answer<QueueView>>;
     type NodesStream = Items<Answer<NodeView>>;
+    type ReservationsStream = Items<Answer<ReservationView>>;
 
     async fn submit(&self, request: Request<Submit>) -> Reply<Answer<JobId>> {
         let caller = self.caller(request.metadata()).await?;
@@ -288,6 +290,10 @@ impl Commands for Service {
 
     async fn nodes(&self, request: Request<Everything>) -> Reply<Self::NodesStream> {
         listed(self.ask(request, |state, caller, _| state.query_nodes(caller)).await?)
+    }
+
+    async fn reservations(&self, request: Request<Everything>) -> Reply<Self::ReservationsStream> {
+        listed(self.ask(request, |state, caller, _| state.query_reservations(caller)).await?)
     }
 
     async fn output(&self, request: Request<OutputQuery>) -> Reply<Answer<OutputChunk>> {

@@ -170,6 +170,13 @@ pub struct NodeView {
     pub spec: PbsNodeSpec,
     pub status: PbsNodeStatus,
     pub jobs: Vec<(IndexSet, JobId)>,
+    /// How many of those are suspended.
+    #[serde(default)]
+    pub suspended_jobs: u64,
+    #[serde(default)]
+    pub used_memory: pbs_syntax::Size,
+    #[serde(default)]
+    pub used_gpus: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

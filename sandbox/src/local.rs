@@ -36,7 +36,9 @@ pub fn install(
         output(cluster.helm("template").args(["--namespace", NAMESPACE]).args(shown), "")
     };
     let object = |kind, name: &str| {
-        format!("---\n{}\n", json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}))
+        let labels = (kind == "Node").then(|| json!({"kubernetes.io/hostname": name}));
+        let metadata = json!({"name": name, "labels": labels});
+        format!("---\n{}\n", json!({"apiVersion": "v1", "kind": kind, "metadata": metadata}))
     };
     let mut manifests = object("Namespace", NAMESPACE);
     for definition in pbs_crds::definitions() {

@@ -16,3 +16,13 @@ metadata:
 spec: {{ toJson $spec }}
 {{- end }}
 {{- end }}
+{{- range $name, $spec := .Values.reservations }}
+{{- if kindIs "map" $spec }}
+---
+apiVersion: kube-pbs.io/v1alpha1
+kind: PbsReservation
+metadata:
+  name: {{ quote $name }}
+spec: {{ toJson $spec }}
+{{- end }}
+{{- end }}

@@ -149,6 +149,12 @@ impl State {
             node.machine.as_ref().map(|machine| machine.labels.clone()).unwrap_or_default();
         node.template = templates::template_for(&self.settings.node_templates, &labels);
         let spec = node.object.as_ref().map(|object| object.spec.clone()).unwrap_or_default();
+        if let (Some(template), Some(facts)) = (&mut node.template, &node.facts)
+            && template.slots == Some(SlotKind::Auto)
+            && spec.np.or(template.np).is_some_and(|np| np as usize > facts.cores.len())
+        {
+            template.slots = Some(SlotKind::Threads);
+        }
         node.is_shared = self.sharing.is_possible
             && node
                 .template

@@ -133,7 +133,7 @@ pub fn offer(
                 .filter_map(|core| facts.cores.get(core as usize))
                 .flat_map(IndexSet::iter)
                 .collect(),
-            Some(SlotKind::Cores) | None => cores.collect(),
+            Some(SlotKind::Cores | SlotKind::Auto) | None => cores.collect(),
         }
     };
     let slots: Vec<_> = facts.domains.iter().map(slots_of).collect();

@@ -256,6 +256,14 @@ impl State {
         Ok(self.queues.iter().map(view).collect())
     }
 
+    fn is_suspended(&self, id: pbs_syntax::RunId) -> bool {
+        let run = self.jobs.get(&id.job).and_then(|job| job.runs.get(&id.attempt));
+        let mut peers = run.into_iter().flat_map(|run| run.peers.iter().flatten());
+        peers.any(|peer| {
+            matches!(peer.state, pbs_syntax::RunState::Running { is_suspended: true, .. })
+        })
+    }
+
     pub fn query_nodes(&self, caller: &Caller) -> Answer<Vec<NodeView>> {
         self.authorise(caller)?;
         let views = self
@@ -271,7 +279,19 @@ impl State {
                 jobs.sort_by_key(|(cores, _)| cores.first());
                 let spec =
                     node.object.as_ref().map(|object| object.spec.clone()).unwrap_or_default();
-                NodeView { name: name.clone(), spec, status: self.node_status(name, node), jobs }
+                let slices = || node.holds.values();
+                NodeView {
+                    name: name.clone(),
+                    spec,
+                    status: self.node_status(name, node),
+                    jobs,
+                    suspended_jobs: node.holds.keys().filter(|id| self.is_suspended(**id)).count()
+                        as u64,
+                    used_memory: pbs_syntax::Size(
+                        slices().flat_map(|slice| &slice.memory).map(|size| size.0).sum(),
+                    ),
+                    used_gpus: slices().map(|slice| slice.gpus.len()).sum(),
+                }
             });
         Ok(views.collect())
     }
