@@ -29,6 +29,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// Longer than a kubelet takes a container for crashing, so the restart comes without delay.
 const STRANDED_AFTER: Duration = Duration::from_secs(15 * 60);
 const SILENT_TERMINAL_POLL: Duration = Duration::from_secs(1);
+const MOST_PENDING_STATES: usize = 4096;
 const MOST_PENDING_SIGNALS: usize = 256;
 
 type Reports = mpsc::UnboundedSender<Report>;
@@ -62,14 +63,14 @@ pub struct Agent {
     runs: HashMap<RunId, Run>,
     /// Courses that wait for their run's cores to be free.
     waiting: BTreeMap<RunId, Course>,
-    states: mpsc::UnboundedReceiver<(RunId, RunState)>,
-    state_sender: mpsc::UnboundedSender<(RunId, RunState)>,
+    states: mpsc::Receiver<(RunId, RunState)>,
+    state_sender: mpsc::Sender<(RunId, RunState)>,
 }
 
 impl Agent {
     /// Takes over the runs that earlier agents left on the node.
     pub fn adopt(host: Arc<Host>) -> io::Result<Self> {
-        let (state_sender, states) = mpsc::unbounded_channel();
+        let (state_sender, states) = mpsc::channel(MOST_PENDING_STATES);
         let mut agent =
             Self { host, runs: HashMap::new(), waiting: BTreeMap::new(), states, state_sender };
         for id in agent.host.spool.runs()? {
@@ -136,6 +137,7 @@ impl Agent {
         ready_port: Option<u16>,
         last_contact: &mut Instant,
     ) -> Result<Infallible, Box<dyn Error>> {
+        self.catch_up();
         let (reports, mut orders) = self.host.operator.attach().await?;
         let Some(Order::Welcome { term, leader, node }) = orders.message().await? else {
             return Err("the operator sent no welcome".into());
@@ -150,6 +152,7 @@ impl Agent {
                 .into());
             }
         }
+        self.catch_up();
         let mut pods = self.host.host_report.subscribe();
         reports.send(Report::Hello(self.hello()?))?;
         tracing::info!(%node, term, "connected to the operator");
@@ -176,6 +179,13 @@ impl Agent {
                     }
                 }
             }
+        }
+    }
+
+    /// Takes what supervisors have said while there was no operator to tell.
+    fn catch_up(&mut self) {
+        while let Ok((id, state)) = self.states.try_recv() {
+            self.note(id, state);
         }
     }
 

@@ -15,6 +15,10 @@ use crate::{
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
+fn spool_name(job: &JobContext, stream: Stream) -> String {
+    format!("{}.{}", job.id, if stream == Stream::Output { "OU" } else { "ER" })
+}
+
 impl Host {
     pub fn output_file(
         &self,
@@ -37,11 +41,7 @@ impl Host {
 
     /// Where output waits until it has been delivered to the submit host.
     pub fn spool_file(&self, job: &JobContext, stream: Stream) -> PathBuf {
-        self.spool.kept_output(job.uid).join(format!(
-            "{}.{}",
-            job.id,
-            if stream == Stream::Output { "OU" } else { "ER" }
-        ))
+        self.spool.kept_output(job.uid).join(spool_name(job, stream))
     }
 
     pub async fn answer(
@@ -104,9 +104,14 @@ impl Host {
             .then(|| stream_file(Stream::Output))
             .transpose()?;
         // A staged file is written beside its place and then renamed, since it may be the very file that is being read.
-        let mut final_path = None;
+        let (mut final_path, mut aside) = (None, None);
         let file = match file {
             JobFile::Output(stream) => stream_file(stream)?,
+            // The name may be a later job's by now.
+            JobFile::LateOutput(stream) => {
+                aside = Some(spool_name(job, stream));
+                stream_file(stream)?
+            }
             JobFile::Spool(stream) => OutputFile::at(self.spool_file(job, stream)),
             JobFile::Staged(path) => {
                 let path =
@@ -123,13 +128,14 @@ impl Host {
             FileOperation::Read { offset } => FileAction::Read { offset },
             FileOperation::Write { chunk, is_first } => FileAction::Append {
                 bytes: chunk.bytes,
-                truncate: is_first && (final_path.is_some() || !job.is_rerun),
+                truncate: is_first && (final_path.is_some() || aside.is_some() || !job.is_rerun),
             },
+            FileOperation::Finish if aside.is_some() => FileAction::Place,
             FileOperation::Finish => {
                 final_path.map_or(FileAction::Sync, |to| FileAction::Rename { to })
             }
             FileOperation::Remove => FileAction::Remove,
         };
-        Ok(FileRequest { account, umask: job.umask, file, output_file, action })
+        Ok(FileRequest { account, umask: job.umask, file, output_file, aside, action })
     }
 }

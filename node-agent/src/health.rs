@@ -8,10 +8,16 @@ use std::{
 };
 
 use pbs_crds::HealthChecks;
-use tokio::{process::Command, task::JoinHandle, time::timeout};
+use tokio::{
+    io::{self, AsyncReadExt},
+    process::Command,
+    task::JoinHandle,
+    time::timeout,
+};
 
 const DEFAULT_INTERVAL: u32 = 30;
 const TIMEOUT: Duration = Duration::from_secs(30);
+const MOST_SAID: u64 = 4096;
 /// A scratch disk with less than this left is full.
 const LEAST_SCRATCH: u64 = 16 << 20;
 
@@ -91,14 +97,24 @@ async fn run_script(script: &str) -> Option<String> {
         .env_clear()
         .env("PATH", pbs_supervisor::ROOT_PATH)
         .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
         .kill_on_drop(true);
-    match timeout(TIMEOUT, command.output()).await {
+    let run = async {
+        let (mut child, mut said) = (command.spawn()?, Vec::new());
+        if let Some(mut output) = child.stdout.take() {
+            (&mut output).take(MOST_SAID).read_to_end(&mut said).await?;
+            io::copy(&mut output, &mut io::sink()).await?;
+        }
+        io::Result::Ok((child.wait().await?, said))
+    };
+    match timeout(TIMEOUT, run).await {
         Err(_) => Some(format!("the check script {script} did not end in time")),
         Ok(Err(error)) => Some(format!("the check script {script}: {error}")),
-        Ok(Ok(output)) => {
-            let said = String::from_utf8_lossy(&output.stdout);
-            let failure = (!output.status.success())
-                .then(|| format!("the check script {script} ended with {}", output.status));
+        Ok(Ok((status, said))) => {
+            let said = String::from_utf8_lossy(&said);
+            let failure = (!status.success())
+                .then(|| format!("the check script {script} ended with {status}"));
             said.lines()
                 .next()
                 .filter(|first| first.starts_with("ERROR"))

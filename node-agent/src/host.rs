@@ -9,10 +9,10 @@ use std::{
 
 use pbs_crds::{HealthChecks, IsolationKind, NodeFacts};
 use pbs_protocol::HostReport;
-use pbs_supervisor::{Pool, fence::Fence, keeper};
+use pbs_supervisor::{Pool, ProcessTable, fence::Fence, keeper};
 use pbs_syntax::{Cause, IndexSet, Outcome, RunId, Slice};
 use rustix::thread::{CpuSet, sched_getaffinity};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::{
     Settings,
@@ -31,12 +31,14 @@ pub struct Host {
     pub settings: Settings,
     pub topology: Topology,
     pub pool: Pool,
+    pub process_table: ProcessTable,
     neighbours: Mutex<Neighbours>,
     pub host_report: watch::Sender<HostReport>,
     /// What the operator has said to check, and the scratch directory.
     pub checks: watch::Sender<(HealthChecks, Option<String>)>,
     pub spool: Spool,
     pub outbox: Outbox,
+    pub delivery_failed: Notify,
     pub spawner: Spawner,
     pub accounts: Accounts,
     pub operator: Operator,
@@ -81,6 +83,8 @@ impl Host {
             }
         };
         pool.create(&topology.cpus(), &topology.numa_nodes())?;
+        let process_table = ProcessTable::of_host()?;
+        pool.limit_processes(process_table)?;
         let fence = settings
             .is_pod()
             .then(|| Fence::new(pool.clone(), topology.cpus(), &settings.places.state_dir));
@@ -93,6 +97,8 @@ impl Host {
             settings,
             topology,
             pool,
+            process_table,
+            delivery_failed: Notify::new(),
             neighbours,
             host_report: watch::Sender::default(),
             spool,

@@ -14,6 +14,7 @@ mod health;
 mod host;
 mod identity;
 mod install;
+mod late;
 mod neighbours;
 mod operator;
 mod plan;
@@ -132,6 +133,7 @@ pub async fn run(mut settings: Settings) -> Result<(), Error> {
     tokio::select! {
         never = host.watch_health() => match never {},
         never = host.outbox.deliver(&host.operator) => match never {},
+        never = host.deliver_late() => match never {},
         never = host.tend_neighbours() => match never {},
         never = socket::serve(listener, host.clone()) => match never {},
         () = agent.obey(settings.ready_port) => Err(Error::Stranded),

@@ -54,6 +54,8 @@ impl Host {
         let hooks = self.hooks(launch, &program).await;
         Ok(Task {
             directory,
+            kept_output: self.spool.kept_output(job.uid),
+            most_processes: self.process_table.share_of_run(&cpus),
             header,
             cpus,
             numa_nodes,

@@ -48,7 +48,7 @@ pub struct Relay {
     pub signals: mpsc::Receiver<i32>,
     /// See [`record::Header::borrows_slot`].
     pub borrows_slot: bool,
-    pub states: mpsc::UnboundedSender<(RunId, RunState)>,
+    pub states: mpsc::Sender<(RunId, RunState)>,
     /// False until a command has gone out, unless the run is an earlier agent's.
     pub may_have_started: bool,
     /// Whether the supervisor is this agent's own, and has got as far as taking commands.
@@ -68,7 +68,7 @@ impl Relay {
         }
         self.host.neighbours().remove(self.id);
         self.host.outbox.run_ended(self.id, ticket, &outcome);
-        let _ = self.states.send((self.id, RunState::Ended(outcome)));
+        let _ = self.states.send((self.id, RunState::Ended(outcome))).await;
         while self.orders.changed().await.is_ok() {}
         let _ = fs::remove_dir_all(self.host.spool.run_directory(self.id));
         if let Some(supervisor) = supervisor.filter(|_| self.is_reusable) {
@@ -91,9 +91,10 @@ impl Relay {
                 self.host.operator.transfer(Transfer { run: self.id, stage: Stage::Out }).await
         {
             let later = has_spooled().then(|| self.host.spool.mark_undelivered(self.id.job).ok());
+            self.host.delivery_failed.notify_one();
             let kept = later.flatten().map(|later| {
                 format!(
-                    "; the output is kept in {} on {}, and once the job is deleted in {}",
+                    "; until a later try succeeds, the output is kept in {} on {}, and once the job is deleted in {}",
                     spool.display(),
                     header.slice.node,
                     later.display()
@@ -192,7 +193,7 @@ impl Relay {
                         self.is_reusable &= has_spoken;
                         return Some(outcome);
                     }
-                    state => has_spoken = self.states.send((self.id, state)).is_ok(),
+                    state => has_spoken = self.states.send((self.id, state)).await.is_ok(),
                 },
                 Ok(()) = self.orders.changed(), if has_spoken => {
                     let commands = self.orders.borrow_and_update().clone().commands();

@@ -79,6 +79,16 @@ impl Spool {
         fs::create_dir_all(&place).map(|()| place)
     }
 
+    pub fn mark_delivered(&self, job: Uuid) {
+        let _ = fs::remove_dir(self.undelivered(job));
+    }
+
+    /// The jobs that still exist, and whose output could not be delivered.
+    pub fn owed_outputs(&self) -> Vec<Uuid> {
+        let marked = self.list(UNDELIVERED).into_iter().flatten();
+        marked.filter(|job| self.kept_output(*job).exists()).collect()
+    }
+
     fn undelivered(&self, job: Uuid) -> PathBuf {
         self.root.join(UNDELIVERED).join(job.to_string())
     }

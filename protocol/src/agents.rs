@@ -72,6 +72,8 @@ pub enum Question {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum JobFile {
     Output(Stream),
+    /// The same, long after the job. It replaces no file.
+    LateOutput(Stream),
     /// Output that waits to be delivered.
     Spool(Stream),
     /// A path as the job names it, from the user's home.
@@ -103,6 +105,10 @@ pub struct Transfer {
 pub enum Stage {
     In,
     Out,
+    /// Output that could not be delivered when this element ended. The attempt does not matter.
+    Late {
+        index: Option<u32>,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -20,6 +20,9 @@ pub(crate) trait Cgroup {
     fn create(&self, cpus: &IndexSet, numa_nodes: &IndexSet) -> io::Result<()>;
     /// Swap counts too, or a job over its limit would crawl instead of ending.
     fn limit_memory(&self, limit: Size) -> io::Result<()>;
+    fn limit_processes(&self, most: u64) -> io::Result<()>;
+    /// A count that goes up with each fork that the limit refuses.
+    fn refused_forks(&self) -> u64;
     /// Forbids these character devices, given by major and minor number.
     fn deny(&self, devices: &[(u32, u32)]) -> io::Result<()>;
     /// Moves the calling process in. It must have one thread.

@@ -1,4 +1,4 @@
-//! The cgroup v1 back end: one directory in each of five hierarchies.
+//! The cgroup v1 back end: one directory in each of six hierarchies.
 
 use std::{
     fs, io,
@@ -27,6 +27,9 @@ pub struct CgroupV1 {
     freezer: PathBuf,
     /// Made only for a run that is denied a device.
     devices: PathBuf,
+    /// Records of earlier versions have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pids: Option<PathBuf>,
 }
 
 impl CgroupV1 {
@@ -57,13 +60,19 @@ impl CgroupV1 {
             cpuacct: find("cpuacct")?,
             freezer: find("freezer")?,
             devices: find("devices")?,
+            pids: find("pids"),
         })
     }
 
     pub(crate) fn child(&self, name: &str) -> Self {
-        let [cpuset, memory, cpuacct, freezer] =
-            self.directories().map(|directory| directory.join(name));
-        Self { cpuset, memory, cpuacct, freezer, devices: self.devices.join(name) }
+        Self {
+            cpuset: self.cpuset.join(name),
+            memory: self.memory.join(name),
+            cpuacct: self.cpuacct.join(name),
+            freezer: self.freezer.join(name),
+            devices: self.devices.join(name),
+            pids: self.pids.as_ref().map(|pids| pids.join(name)),
+        }
     }
 
     /// A run's cgroup in this pool. Making and removing cgroups is most of what a short job costs,
@@ -76,8 +85,8 @@ impl CgroupV1 {
         }
     }
 
-    fn directories(&self) -> [&PathBuf; 4] {
-        [&self.cpuset, &self.memory, &self.cpuacct, &self.freezer]
+    fn directories(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.cpuset, &self.memory, &self.cpuacct, &self.freezer].into_iter().chain(&self.pids)
     }
 
     pub(crate) fn cpus_of_parent(&self) -> String {
@@ -85,17 +94,13 @@ impl CgroupV1 {
     }
 
     pub(crate) fn remove_pool(&self) -> io::Result<()> {
-        self.directories()
-            .into_iter()
-            .chain([&self.devices])
-            .try_for_each(|directory| remove_tree(directory))
+        self.directories().chain([&self.devices]).try_for_each(|directory| remove_tree(directory))
     }
 }
 
 impl Cgroup for CgroupV1 {
     fn create(&self, cpus: &IndexSet, numa_nodes: &IndexSet) -> io::Result<()> {
         self.directories()
-            .into_iter()
             .try_for_each(|directory| at(directory, fs::create_dir_all(directory)))?;
         write(&self.cpuacct, "cpuacct.usage", 0)?;
         // The root cpuset balances these CPUs already. With the flag set here as well, the kernel
@@ -116,6 +121,14 @@ impl Cgroup for CgroupV1 {
         if has_swap { write(&self.memory, WITH_SWAP, bytes) } else { Ok(()) }
     }
 
+    fn limit_processes(&self, most: u64) -> io::Result<()> {
+        self.pids.iter().try_for_each(|pids| write(pids, "pids.max", most))
+    }
+
+    fn refused_forks(&self) -> u64 {
+        self.pids.as_ref().map_or(0, |pids| sum_of(pids, "pids.events", &["max"]))
+    }
+
     fn deny(&self, devices: &[(u32, u32)]) -> io::Result<()> {
         at(&self.devices, fs::create_dir_all(&self.devices))?;
         devices.iter().try_for_each(|(major, minor)| {
@@ -126,10 +139,7 @@ impl Cgroup for CgroupV1 {
     fn enter(&self) -> io::Result<()> {
         // Unlike `cgroup.procs`, this takes no system-wide lock.
         let devices = Some(&self.devices).filter(|devices| devices.exists());
-        self.directories()
-            .into_iter()
-            .chain(devices)
-            .try_for_each(|directory| write(directory, "tasks", 0))
+        self.directories().chain(devices).try_for_each(|directory| write(directory, "tasks", 0))
     }
 
     fn members(&self) -> Vec<Pid> {
@@ -165,7 +175,7 @@ impl Cgroup for CgroupV1 {
 
     fn remove(&self) -> io::Result<()> {
         // Those that are named as the run are its own.
-        let all = self.directories().into_iter().chain([&self.devices]);
+        let all = self.directories().chain([&self.devices]);
         all.filter(|directory| directory.file_name() == self.memory.file_name())
             .map(|directory| remove_tree(directory))
             .fold(Ok(()), Result::and)

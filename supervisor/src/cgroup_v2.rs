@@ -17,7 +17,7 @@ pub struct CgroupV2(pub(crate) PathBuf);
 impl CgroupV2 {
     /// Gives the cgroups below this one the controllers that jobs need.
     pub(crate) fn hand_down_controllers(&self) -> io::Result<()> {
-        write(&self.0, "cgroup.subtree_control", "+cpuset +memory")
+        write(&self.0, "cgroup.subtree_control", "+cpuset +memory +pids")
     }
 }
 
@@ -36,6 +36,14 @@ impl Cgroup for CgroupV2 {
         } else {
             Ok(())
         }
+    }
+
+    fn limit_processes(&self, most: u64) -> io::Result<()> {
+        write(&self.0, "pids.max", most)
+    }
+
+    fn refused_forks(&self) -> u64 {
+        sum_of(&self.0, "pids.events", &["max"])
     }
 
     fn deny(&self, devices: &[(u32, u32)]) -> io::Result<()> {
@@ -99,5 +107,46 @@ impl Cgroup for CgroupV2 {
 
     fn remove(&self) -> io::Result<()> {
         remove_tree(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{process::Command, thread};
+
+    use procfs::process::Process;
+
+    use super::*;
+
+    /// Freezing needs no controller, so it also works where they are all taken by cgroup v1.
+    #[test]
+    #[ignore = "needs root"]
+    fn a_frozen_process_ignores_sigcont_and_can_be_killed() {
+        let me = Process::myself().unwrap();
+        let mount = me.mountinfo().unwrap().into_iter().find(|mount| mount.fs_type == "cgroup2");
+        let own = me.cgroups().unwrap().0.into_iter().find(|group| group.hierarchy == 0).unwrap();
+        let top = mount.unwrap().mount_point;
+        let cgroup =
+            CgroupV2(format!("{}{}/kube-pbs-test-{}", top.display(), own.pathname, me.pid).into());
+        fs::create_dir(&cgroup.0).unwrap();
+        let mut busy = Command::new("sh").args(["-c", "while :; do :; done"]).spawn().unwrap();
+        write(&cgroup.0, "cgroup.procs", busy.id()).unwrap();
+        let within_seconds = |is_so: &dyn Fn() -> bool| {
+            (0..1000).any(|_| {
+                thread::sleep(Duration::from_millis(10));
+                is_so()
+            })
+        };
+
+        let is_frozen = within_seconds(&|| cgroup.freeze());
+        crate::sys::send_signal(busy.id() as i32, libc::SIGCONT);
+        let (is_still_frozen, used) = (within_seconds(&|| cgroup.freeze()), cgroup.cpu_time());
+        cgroup.thaw();
+        let has_resumed = within_seconds(&|| cgroup.cpu_time() > used + Duration::from_millis(20));
+        cgroup.freeze();
+        cgroup.kill();
+        let is_dead = within_seconds(&|| cgroup.members().is_empty());
+        busy.kill().and_then(|()| busy.wait()).and_then(|_| cgroup.remove()).unwrap();
+        assert_eq!([is_frozen, is_still_frozen, has_resumed, is_dead], [true; 4]);
     }
 }

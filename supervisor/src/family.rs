@@ -13,6 +13,7 @@ use rustix::process::{self, Pid, Signal};
 
 use crate::{
     Command, Task,
+    hooks::Printed,
     isolation::Cell,
     launch,
     link::Link,
@@ -21,6 +22,7 @@ use crate::{
 };
 
 const KILL_AGAIN_AFTER: Duration = Duration::from_millis(250);
+const TRIM_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Family<'a> {
     task: &'a Task,
@@ -160,6 +162,7 @@ impl<'a> Family<'a> {
         &mut self,
         timeout: Duration,
         gives_way: bool,
+        printed: Option<&Printed>,
         work: impl FnOnce() -> i32,
     ) -> Option<ExitStatus> {
         let (since, child) = (Instant::now(), sys::fork(work).ok()?);
@@ -174,7 +177,8 @@ impl<'a> Family<'a> {
                 );
                 return None;
             };
-            self.wait(Some(left));
+            self.wait(Some(left.min(TRIM_INTERVAL)));
+            printed.inspect(|printed| printed.trim());
         }
         self.status.take()
     }

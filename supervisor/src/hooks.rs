@@ -11,7 +11,10 @@ use std::{
 };
 
 use pbs_syntax::{Cause, Outcome};
-use rustix::{fs::MemfdFlags, process};
+use rustix::{
+    fs::{FallocateFlags, MemfdFlags},
+    process,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Program, Task, at, isolation::Cell, launch, sys};
@@ -90,6 +93,12 @@ impl Printed {
     pub fn new() -> io::Result<Self> {
         let file = || rustix::fs::memfd_create("hook", MemfdFlags::CLOEXEC).map(File::from);
         Ok(Self([file()?, file()?]))
+    }
+
+    /// Gives back the memory of what will not be read, so that a script may print without end.
+    pub fn trim(&self) {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        self.0.iter().for_each(|file| _ = rustix::fs::fallocate(file, flags, MOST_OUTPUT, 1 << 62));
     }
 
     pub fn texts(self) -> [Vec<u8>; 2] {

@@ -15,6 +15,25 @@ use crate::{
     record::Header,
 };
 
+const PROCESSES_PER_CPU: u64 = 4096;
+
+/// How many processes and threads the machine has room for, pods' and the system's included.
+#[derive(Clone, Copy)]
+pub struct ProcessTable(u64);
+
+impl ProcessTable {
+    pub fn of_host() -> io::Result<Self> {
+        use procfs::sys::kernel::{pid_max, threads_max};
+        let most = pid_max().and_then(|pids| Ok(threads_max()?.min(pids.unsigned_abs())));
+        most.map(|most| Self(most.into())).map_err(io::Error::other)
+    }
+
+    /// It is also well below the kernel's default limit for one user, whose other jobs go on.
+    pub fn share_of_run(self, cpus: &IndexSet) -> u64 {
+        (PROCESSES_PER_CPU * cpus.len()).min(self.0 / 4)
+    }
+}
+
 /// The part of a node that all its jobs together are held to.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Pool {
@@ -59,13 +78,22 @@ impl Pool {
         }
     }
 
+    fn cgroup(&self) -> Option<&dyn Cgroup> {
+        match self {
+            Self::CgroupV2(pool) => Some(pool),
+            Self::CgroupV1(pool) => Some(pool),
+            Self::Affinity => None,
+        }
+    }
+
+    /// Leaves the rest of the machine a quarter.
+    pub fn limit_processes(&self, ProcessTable(size): ProcessTable) -> io::Result<()> {
+        self.cgroup().map_or(Ok(()), |pool| pool.limit_processes(size / 4 * 3))
+    }
+
     /// Returns false, and does nothing, if the jobs use more than that now.
     pub fn limit_memory(&self, limit: Size) -> io::Result<bool> {
-        let pool: &dyn Cgroup = match self {
-            Self::CgroupV2(pool) => pool,
-            Self::CgroupV1(pool) => pool,
-            Self::Affinity => return Ok(true),
-        };
+        let Some(pool) = self.cgroup() else { return Ok(true) };
         if pool.memory() > limit.0 { Ok(false) } else { pool.limit_memory(limit).map(|()| true) }
     }
 
@@ -98,6 +126,7 @@ impl Cell {
     pub fn create(&self, task: &Task) -> io::Result<()> {
         let Some(cgroup) = &self.0 else { return Ok(()) };
         cgroup.create(&task.cpus, &task.numa_nodes)?;
+        cgroup.limit_processes(task.most_processes)?;
         if !task.denied_devices.is_empty() {
             let numbers = |path: &std::path::PathBuf| {
                 crate::at(path, rustix::fs::stat(path))
@@ -147,6 +176,10 @@ impl Cell {
     /// Follow it with SIGCONT, for a run without a cgroup.
     pub fn thaw(&self) {
         self.0.iter().for_each(|cgroup| cgroup.thaw());
+    }
+
+    pub fn refused_forks(&self) -> u64 {
+        self.0.as_ref().map_or(0, |cgroup| cgroup.refused_forks())
     }
 
     pub fn members(&self) -> Vec<Pid> {

@@ -62,7 +62,8 @@ fn wait_until(mut is_done: impl FnMut() -> io::Result<()>) -> io::Result<()> {
 /// Starts `program` as the keeper, unless one is running.
 pub fn ensure(program: &Path, directory: &Path) -> io::Result<()> {
     if find(directory).is_ok() {
-        return Ok(());
+        // It may be of a version that needed fewer.
+        return service_cgroup().map_or(Ok(()), |service| hand_down_controllers(&service));
     }
     at(directory, fs::create_dir_all(directory))?;
     let mut command = Command::new(if is_delegated() { Path::new("systemd-run") } else { program });
@@ -124,6 +125,10 @@ fn leave_pod() -> io::Result<()> {
     let leaf = service.join("supervisors");
     at(&leaf, fs::create_dir_all(&leaf))?;
     cgroup::write(&leaf, "cgroup.procs", 0)?;
+    hand_down_controllers(&service)
+}
+
+fn hand_down_controllers(service: &Path) -> io::Result<()> {
     // Above a delegated unit, only systemd may write.
     let ours: Vec<_> = service.ancestors().take(if is_delegated() { 1 } else { 3 }).collect();
     ours.into_iter()

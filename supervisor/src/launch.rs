@@ -8,7 +8,7 @@ use std::{
     io::{self, PipeReader, Read, Seek, Write},
     net::SocketAddr,
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, OwnedFd},
         unix::{
             fs::{DirBuilderExt, FileExt, PermissionsExt, fchown, lchown},
             net::UnixListener,
@@ -21,7 +21,7 @@ use std::{
 
 use pbs_syntax::{Cause, Limits, Outcome};
 use rustix::{
-    event::{PollFd, PollFlags, Timespec},
+    event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd},
     fs::{MemfdFlags, Mode},
     process::{self, Gid, Pid, Resource, Rlimit, Uid},
     stdio, thread,
@@ -69,15 +69,40 @@ pub(crate) fn script_in(directory: &Path) -> PathBuf {
 pub(crate) struct Launched {
     pub pid: Pid,
     complaint: PipeReader,
+    shared: Shared,
+}
+
+/// What the supervisor has open together with the fork that becomes the job.
+struct Shared {
+    /// Whoever takes it decides whether the job's program runs.
+    permit: OwnedFd,
     /// From which the login shell reads the script's path.
     input: Option<File>,
+}
+
+impl Shared {
+    fn new(exec: &Exec) -> io::Result<Self> {
+        let input = matches!(exec, Exec::Script { .. })
+            .then(|| rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC).map(File::from))
+            .transpose()?;
+        Ok(Self { permit: eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?, input })
+    }
+
+    fn take_permit(&self) -> bool {
+        rustix::io::read(&self.permit, &mut [0; 8]).is_ok()
+    }
 }
 
 impl Launched {
     /// Whether the job's program runs, and a script's login shell is through with its profile.
     pub fn has_begun(&self) -> bool {
         let is_read = |mut input: &File| input.stream_position().is_ok_and(|offset| offset > 0);
-        !self.is_stuck() && self.input.as_ref().is_none_or(is_read)
+        !self.is_stuck() && self.shared.input.as_ref().is_none_or(is_read)
+    }
+
+    /// Returns true if the job's program has not started, and now never will.
+    pub fn call_off(&self) -> bool {
+        self.shared.take_permit()
     }
 
     /// Whether it has yet to reach the job's program, which closes the pipe.
@@ -103,11 +128,9 @@ pub(crate) fn launch(
     preamble: &[Vec<u8>; 2],
 ) -> io::Result<Launched> {
     let (complaint, mut complain) = io::pipe()?;
-    let input = matches!(exec, Exec::Script { .. })
-        .then(|| rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC).map(File::from))
-        .transpose()?;
+    let shared = Shared::new(exec)?;
     let pid = sys::fork(|| {
-        become_job(task, exec, cell, address, preamble, &complain, input.as_ref()).unwrap_or_else(
+        become_job(task, exec, cell, address, preamble, &complain, &shared).unwrap_or_else(
             |failure| {
                 // Until the output files are open this goes nowhere.
                 let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
@@ -116,7 +139,7 @@ pub(crate) fn launch(
             },
         )
     })?;
-    Ok(Launched { pid, complaint, input })
+    Ok(Launched { pid, complaint, shared })
 }
 
 fn failed(task: &Task, status: i32, what: &str, error: io::Error, fix: &str) -> Outcome {
@@ -139,7 +162,7 @@ pub(crate) fn enter_job(task: &Task, cell: &Cell) -> Result<(), Outcome> {
     Ok(())
 }
 
-/// Returns only from an interactive job, with its exit code.
+/// Returns an exit code only from an interactive job, or one that was called off.
 fn become_job(
     task: &Task,
     exec: &Exec,
@@ -147,7 +170,7 @@ fn become_job(
     address: SocketAddr,
     preamble: &[Vec<u8>; 2],
     mut complaint: &io::PipeWriter,
-    input: Option<&File>,
+    shared: &Shared,
 ) -> Result<i32, Outcome> {
     let program = &task.program;
     let listen = || {
@@ -185,8 +208,11 @@ fn become_job(
         )
     })?;
 
+    if !shared.take_permit() {
+        return Ok(1);
+    }
     let start = || {
-        let mut command = command_for(exec, task, input)?;
+        let mut command = command_for(exec, task, shared.input.as_ref())?;
         // Only a typed line comes after the profile in every shell.
         let typed = match exec {
             Exec::Interactive { shell, command: None, commands_dir } => {

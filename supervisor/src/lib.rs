@@ -9,6 +9,7 @@ mod cgroup_v2;
 mod course;
 mod family;
 pub mod fence;
+mod flood;
 mod hooks;
 mod isolation;
 pub mod keeper;
@@ -36,7 +37,7 @@ use std::{
 
 pub use cgroup::remove_tree as remove_cgroup;
 pub use hooks::{Hook, HookOwner, Hooks};
-pub use isolation::Pool;
+pub use isolation::{Pool, ProcessTable};
 pub use link::{CONTROL, line, socket_in, socket_named};
 pub use output::remove_users_tree;
 pub use recovery::{close_abandoned, end_every_run};

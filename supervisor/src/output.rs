@@ -81,12 +81,16 @@ pub(crate) fn is_full(path: &Path) -> bool {
 
 /// Gives up this process's privileges for good, and does what is asked.
 pub(crate) fn serve(request: &FileRequest) -> FileReply {
-    let FileRequest { account, umask, file, output_file, action } = request;
+    let FileRequest { account, umask, file, output_file, aside, action } = request;
     let attempt = || {
         become_user(account)?;
         rustix::process::umask((*umask).into());
-        let path = locate(file);
+        let proper = locate(file);
+        let beside = aside.as_ref().map(|suffix| proper.with_added_extension(suffix));
+        let path = beside.as_ref().map_or(proper.clone(), |path| path.with_added_extension("part"));
         let is_also_output = output_file.as_ref().is_some_and(|output| locate(output) == path);
+        let rename =
+            |to: &Path| at(to, File::open(&path)?.sync_all().and_then(|()| fs::rename(&path, to)));
         let mut bytes = Vec::new();
         match action {
             FileAction::Read { offset } => {
@@ -108,8 +112,9 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
             FileAction::Append { bytes, truncate } => {
                 at(&path, open_to_append(&path, *truncate && !is_also_output)?.write_all(bytes))?
             }
-            FileAction::Rename { to } => {
-                at(to, File::open(&path)?.sync_all().and_then(|()| fs::rename(&path, to)))?
+            FileAction::Rename { to } => rename(to)?,
+            FileAction::Place => {
+                rename(beside.as_ref().filter(|_| proper.exists()).unwrap_or(&proper))?
             }
             FileAction::Sync => at(&path, File::open(&path)?.sync_all())?,
             FileAction::Remove => at(&path, fs::remove_file(&path))?,

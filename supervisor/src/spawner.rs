@@ -16,6 +16,9 @@ use rustix::{fs::Mode, process, stdio};
 
 use crate::{Request, keeper, line, output, supervise::supervise, sys};
 
+/// The agent has given up by then, and forks that hang on a mount would pile up.
+const FILE_SECONDS: u32 = 60;
+
 /// Serves the listening socket that is this process's standard input. On a real host,
 /// `keeper` is the keeper's directory.
 pub fn serve(keeper: Option<&Path>) -> io::Result<()> {
@@ -51,6 +54,9 @@ fn answer(mut connection: UnixStream) -> io::Result<()> {
     BufReader::new(&connection).read_line(&mut request)?;
     match serde_json::from_str(&request)? {
         Request::Supervise(task) => supervise(task, connection),
-        Request::File(request) => connection.write_all(&line(&output::serve(&request))),
+        Request::File(request) => {
+            sys::die_after(FILE_SECONDS);
+            connection.write_all(&line(&output::serve(&request)))
+        }
     }
 }

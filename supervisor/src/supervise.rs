@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use pbs_syntax::{Cause, Outcome, RunState, Usage};
+use pbs_syntax::{Cause, Outcome, RunState, Stop, Usage};
 use rustix::process::Pid;
 
 use crate::{
@@ -64,7 +64,7 @@ fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
     let _ = cell.remove();
     let scratch = &task.header.scratch;
     if fs::remove_dir(scratch).is_err() {
-        supervisor.family.run_aside(REMOVAL_TIMEOUT, false, || {
+        supervisor.family.run_aside(REMOVAL_TIMEOUT, false, None, || {
             i32::from(crate::remove_users_tree(scratch).is_err())
         });
     }
@@ -109,8 +109,9 @@ impl<'a> Supervisor<'a> {
         if !hooks.prologues.is_empty() {
             let (printed, args) = (Printed::new()?, hooks.prologue_args(task));
             let verdict = hooks.prologues.iter().try_for_each(|hook| {
-                let status =
-                    self.family.run_aside(timeout, true, || hook.exec(&args, task, cell, &printed));
+                let status = self.family.run_aside(timeout, true, Some(&printed), || {
+                    hook.exec(&args, task, cell, &printed)
+                });
                 if self.family.stop.is_some() {
                     Ok(())
                 } else {
@@ -138,7 +139,9 @@ impl<'a> Supervisor<'a> {
         if let Some(Ok(printed)) = (!hooks.epilogues.is_empty()).then(Printed::new) {
             let args = hooks.epilogue_args(task, self.session.map_or(0, Pid::as_raw_pid), &outcome);
             hooks.epilogues.iter().for_each(|hook| {
-                _ = self.family.run_aside(timeout, false, || hook.exec(&args, task, cell, &printed))
+                _ = self.family.run_aside(timeout, false, Some(&printed), || {
+                    hook.exec(&args, task, cell, &printed)
+                })
             });
             last_words = printed.texts();
         }
@@ -204,10 +207,18 @@ impl<'a> Supervisor<'a> {
         // The kernel's kill may be what ended the job, or may have come since the last look.
         let is_out_of_memory = stop.as_ref().is_none_or(|stop| stop.cause == Cause::Lost)
             && self.cell.is_out_of_memory(0, None);
-        let outcome = match if is_out_of_memory { Some(watch.out_of_memory()) } else { stop } {
+        let mut outcome = match if is_out_of_memory { Some(watch.out_of_memory()) } else { stop } {
             None => Outcome::new(Cause::Exited, ""),
+            // The status tells the operator to give up after a few tries.
+            Some(Stop { cause: cause @ Cause::NotStarted, message, .. }) => {
+                return Ok(Outcome {
+                    exit_status: Some(Outcome::BAD_OUTPUT),
+                    ..Outcome::new(cause, message)
+                });
+            }
             Some(stop) => Outcome::new(stop.cause, stop.message),
         };
+        watch.note_on_forks().inspect(|note| outcome.add_note(note));
         let own_status = self
             .family
             .status
@@ -222,9 +233,13 @@ impl<'a> Supervisor<'a> {
     fn leave_last_words(&mut self, mut words: [Vec<u8>; 2], outcome: &mut Outcome) {
         let task = self.task;
         let Some(streams) = &task.program.streams else { return };
-        if outcome.cause != Cause::Exited {
-            // Whether it will run again is not the node's to know.
-            let fate = if outcome.cause == Cause::Preempted { "interrupted" } else { "killed" };
+        if outcome.cause != Cause::Exited || !outcome.message.is_empty() {
+            let fate = match outcome.cause {
+                Cause::Exited => "ended",
+                // Whether it will run again is not the node's to know.
+                Cause::Preempted => "interrupted",
+                _ => "killed",
+            };
             words[1]
                 .splice(..0, format!("=>> PBS: job {fate}: {}\n", outcome.message).into_bytes());
         }
@@ -245,7 +260,10 @@ impl<'a> Supervisor<'a> {
                 streams.iter().map(|stream| stream.path()).chain([task.header.scratch.clone()]);
             if places.any(|place| output::is_full(&place)) { DISK_FULL } else { 0 }
         };
-        if self.family.run_aside(LAST_WORD_TIMEOUT, false, write).and_then(|status| status.code())
+        if self
+            .family
+            .run_aside(LAST_WORD_TIMEOUT, false, None, write)
+            .and_then(|status| status.code())
             == Some(DISK_FULL)
         {
             outcome.add_note(&format!(

@@ -54,6 +54,12 @@ pub(crate) fn disown_children() {
     set_disposition(libc::SIGCHLD, libc::SIG_IGN);
 }
 
+pub(crate) fn die_after(seconds: u32) {
+    set_disposition(libc::SIGALRM, libc::SIG_DFL);
+    // SAFETY: only sets a timer.
+    unsafe { libc::alarm(seconds) };
+}
+
 pub(crate) fn outlive_polite_signals() {
     block_only(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
 }

@@ -36,6 +36,8 @@ pub struct FileRequest {
     pub file: OutputFile,
     /// If `file` is the job's standard error: its standard output, which may turn out to be the same.
     pub output_file: Option<OutputFile>,
+    /// If set, this is appended to the file's name, as is `.part` until [`FileAction::Place`].
+    pub aside: Option<String>,
     pub action: FileAction,
 }
 
@@ -51,6 +53,8 @@ pub enum FileAction {
         truncate: bool,
     },
     Sync,
+    /// Gives a file that was written aside its proper name, unless another has that.
+    Place,
     Rename {
         to: PathBuf,
     },
@@ -69,9 +73,13 @@ pub enum FileReply {
 pub struct Task {
     /// A new directory for the run's record, sockets, script and node file.
     pub directory: PathBuf,
+    /// Where the job's output is, if it stays in the node's state directory.
+    pub kept_output: PathBuf,
     pub header: Header,
     pub cpus: IndexSet,
     pub numa_nodes: IndexSet,
+    /// Threads count too.
+    pub most_processes: u64,
     /// The device files of the GPUs that are not the run's.
     pub denied_devices: Vec<PathBuf>,
     /// Where to listen for the job's tasks.

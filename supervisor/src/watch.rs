@@ -12,6 +12,7 @@ use crate::{
     Exec, Task,
     course::Pace,
     family::Family,
+    flood::Flood,
     isolation::Cell,
     launch::Launched,
     processes::{self, Traffic},
@@ -30,7 +31,9 @@ pub(crate) struct Watch<'a> {
     cell: &'a Cell,
     address: SocketAddr,
     pub pace: Pace<'a>,
+    flood: Flood<'a>,
     peak_memory: u64,
+    refused_forks_before: u64,
     /// What earlier runs and the prologues have read and written.
     traffic_before: Traffic,
 }
@@ -39,7 +42,16 @@ impl<'a> Watch<'a> {
     /// The run's time counts from here.
     pub fn start(task: &'a Task, cell: &'a Cell, address: SocketAddr) -> Self {
         let pace = Pace::start(cell, &task.program.limits, !task.program.is_interactive());
-        Self { task, cell, address, pace, peak_memory: 0, traffic_before: Traffic::of_reaped() }
+        Self {
+            task,
+            cell,
+            address,
+            pace,
+            flood: Flood::new(task),
+            peak_memory: 0,
+            refused_forks_before: cell.refused_forks(),
+            traffic_before: Traffic::of_reaped(),
+        }
     }
 
     /// Returns when the top process ends, or with the reason to end the job before that.
@@ -93,12 +105,19 @@ impl<'a> Watch<'a> {
     /// The reason to end the run, if it is stuck or has used too much.
     fn check(&mut self, family: &Family, top: Option<&Launched>) -> Option<Stop> {
         let (patience, slice) = (self.task.hooks.timeout_seconds, &self.task.header.slice);
-        if self.pace.elapsed().as_secs() >= patience.into() && top.is_some_and(Launched::is_stuck) {
+        if self.pace.elapsed().as_secs() >= patience.into()
+            && let Some(top) = top.filter(|top| top.is_stuck())
+        {
             let message = format!(
                 "its output files or starting directory did not open on {} within {patience} seconds",
                 slice.node
             );
-            return Some(Stop::new(Cause::LaunchFailed, message));
+            // Another node may try only if it is certain that nothing of the job has run here.
+            let cause = if top.call_off() { Cause::NotStarted } else { Cause::LaunchFailed };
+            return Some(Stop::new(cause, message));
+        }
+        if let Some(stop) = self.flood.check() {
+            return Some(stop);
         }
         let (cpu_time, memory) = self.cell.measure(family.reaped_cpu_time);
         self.peak_memory = self.peak_memory.max(memory);
@@ -158,6 +177,13 @@ impl<'a> Watch<'a> {
             read: Size((reaped.read + live.read).saturating_sub(before.read)),
             written: Size((reaped.written + live.written).saturating_sub(before.written)),
         }
+    }
+
+    /// What the job's owner should know, if a fork of the job has failed.
+    pub fn note_on_forks(&self) -> Option<String> {
+        let (most, node) = (self.task.most_processes, &self.task.header.slice.node);
+        (self.cell.refused_forks() > self.refused_forks_before)
+            .then(|| format!("it was refused more processes on {node}, where it may have {most}"))
     }
 
     pub fn out_of_memory(&self) -> Stop {

@@ -103,3 +103,47 @@ fn a_job_that_succeeds_leaves_no_daemon_and_loses_no_output() {
     assert_eq!(pbs.read("tidy.o1"), "last words");
     pbs.until("ls $KUBE_PBS_SANDBOX/n1/runs | tr '\\n' '|' | sed 's/^/|/'", "|incarnation|");
 }
+
+#[test]
+fn a_job_gets_its_variables_exactly_and_its_traffic_is_counted() {
+    let pbs = Sandbox::start();
+    // The login shell is Dash on Debian, which drops such a name.
+    let env = json!({"BASH_FUNC_greet%%": "() {  echo \"hello, $1\"\n}"});
+    let script = "#!/bin/bash\ncd $PBS_O_WORKDIR; greet you; printenv RAW > here; pbsdsh -n 1 printenv RAW > there
+                  head -c 30000000 /dev/zero > big; cat big big > /dev/null";
+    pbs.apply("exact", json!({"script": script, "env": env, "binaryEnv": {"RAW": "Y2Fm6Sz/"}, "resources": {"nodes": 2}}));
+    let used = pbs.await_phase("exact", "Succeeded")["usage"].clone();
+    assert_eq!(pbs.read("exact.o1"), "hello, you");
+    for file in ["here", "there"] {
+        assert_eq!(std::fs::read(pbs.directory.path().join(file)).unwrap(), b"caf\xe9,\xff\n");
+    }
+    let used: pbs_syntax::Usage = serde_json::from_value(used).unwrap();
+    assert_eq!([used.read.0 / 10_000_000, used.written.0 / 10_000_000], [9, 9], "{used:?}");
+
+    pbs.apply("garbled", json!({"script": "true", "binaryEnv": {"RAW": "?"}}));
+    assert_has(pbs.await_phase("garbled", "Failed")["comment"].as_str().unwrap(), "not base64");
+}
+
+#[test]
+fn a_launch_that_hangs_is_tried_again_and_output_is_delivered_late() {
+    let pbs = Sandbox::start();
+    pbs.patch(
+        "pbsserver/pbs",
+        json!({"sharedPaths": [], "nodeTemplates": [{"name": "all", "scriptTimeout": 1}]}),
+    );
+    // Opening a pipe hangs as a mount does.
+    pbs.sh("mkfifo hung");
+    let job = pbs.qsub("-l nodes=n1 -o hung", "echo once");
+    pbs.until("kubectl get events -A", "did not open on n1");
+    pbs.sh("rm hung; mkdir away");
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+    assert_eq!(pbs.read("hung"), "once");
+
+    let job =
+        pbs.qsub("-l nodes=n2 -o away/out -e away/err", "rmdir away; echo late; echo sorry >&2");
+    assert_has(&pbs.await_state(&job, 'C'), "not all files were delivered");
+    pbs.restart("n2");
+    pbs.sh("mkdir back; echo newer > back/err; mv back away");
+    pbs.until("ls $KUBE_PBS_SANDBOX/n2/undelivered | wc -l", "0");
+    assert_eq!(pbs.sh("cd away; ls; cat *"), "err\nerr.2.pbs.ER\nout\nnewer\nsorry\nlate");
+}

@@ -95,6 +95,7 @@ fn an_ordinary_users_sandbox_confines_jobs_by_affinity() {
     assert_has(&pbs.sh("kubectl get pbsnodes"), "affinity");
     crate::scheduling::jobs_are_pinned_apart_in(&pbs);
     crate::endings::limits_end_jobs_in(&pbs);
+    crate::signals::suspension_holds_in(&pbs);
     crate::restarts::supervisor_is_killed_in(&pbs);
 }
 
@@ -128,4 +129,60 @@ pub fn other_gpus_are_denied_on(pbs: &Sandbox, node: &str) {
 #[ignore = "needs root and cgroup v1"]
 fn under_cgroups_a_job_can_open_only_its_own_gpus() {
     other_gpus_are_denied_on(&Sandbox::start(), "n1");
+}
+
+#[test]
+#[ignore = "needs root and cgroup v1"]
+fn under_cgroups_a_fork_bomb_harms_only_its_own_job() {
+    let pbs = Sandbox::start();
+    let neighbour =
+        pbs.qsub("-l nodes=n1", &format!("{UNTIL_GATE}; seq 50 | xargs -P 50 -n 1 true"));
+    // It stops by itself at 1,023 processes, so the machine is safe even if the limit fails.
+    let bomb = "#!/bin/bash\necho $(grep :pids: /proc/self/cgroup | cut -d: -f3) > cgroup; until [ -e fuse ]; do sleep 0.1; done
+                f() { trap '' TERM; [ $1 = 0 ] || { f $(($1 - 1)) & f $(($1 - 1)) & }; read < never; }; mkfifo never; f 9";
+    let bomb = pbs.qsub("-N bomb -l nodes=n1,mem=500mb -K 1", bomb);
+    let cgroup = format!("/sys/fs/cgroup/pids{}", pbs.await_file("cgroup"));
+    let number = |file: &str| pbs.sh(&format!("cat {file}")).parse::<u64>().unwrap();
+    assert!(number(&format!("{cgroup}/pids.max")) <= number("/proc/sys/kernel/pid_max") / 4);
+    assert!(number(&format!("{cgroup}/../pids.max")) < number("/proc/sys/kernel/pid_max"));
+    pbs.sh(&format!("echo 100 > {cgroup}/pids.max; touch fuse"));
+    pbs.until(&format!("grep -qx 'max 0' {cgroup}/pids.events || echo refused"), "refused");
+
+    pbs.open_gate();
+    assert_has(&pbs.await_state(&neighbour, 'C'), "exit_status = 0");
+    assert!(number(&format!("{cgroup}/pids.current")) <= 100);
+    pbs.sh(&format!("qdel {bomb}"));
+    assert_has(&pbs.await_state(&bomb, 'C'), "it was refused more processes on n1");
+    assert_eq!(number(&format!("{cgroup}/pids.current")), 0);
+    let next = pbs.await_state(&pbs.qsub("-l nodes=n1:ppn=4", "true"), 'C');
+    assert!(next.contains("exit_status = 0") && !next.contains("refused"), "{next}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn endless_output_ends_its_job_before_the_nodes_disk_is_full() {
+    let mut command = Command::new("unshare");
+    command.args(["--mount", BINARY]);
+    let pbs = Sandbox::start_with(command, &[]);
+    let inside = "nsenter --mount --target $(cat $KUBE_PBS_SANDBOX/private/n1.pid)";
+    let disk = "$KUBE_PBS_SANDBOX/n1/output";
+    pbs.sh(&format!("{inside} mount -t tmpfs -o size=100m,mode=711 small {disk}"));
+    let spec =
+        |script: &str| json!({"script": script, "workDir": null, "resources": {"nodes": "n1"}});
+    let gate = pbs.directory.path().join("gate");
+    pbs.apply(
+        "modest",
+        spec(&format!("until [ -e {} ]; do echo on; sleep 0.1; done; echo last", gate.display())),
+    );
+    // At a pace that suits so small a disk.
+    pbs.apply("endless", spec("while :; do head -c 1000000 /dev/zero; sleep 0.1; done"));
+    let status = pbs.await_phase("endless", "Failed");
+    let free = pbs.sh(&format!("{inside} df -m --output=avail {disk} | tail -1"));
+    pbs.open_gate();
+    pbs.await_phase("modest", "Succeeded");
+    let said = pbs.sh("kube-pbs logs modest");
+    pbs.sh(&format!("{inside} umount {disk}"));
+    assert_has(status["comment"].as_str().unwrap(), "was about to fill the disk of n1");
+    assert!(free.trim().parse::<u32>().unwrap() > 20, "{free}");
+    assert!(said.ends_with("on\nlast"), "{said}");
 }

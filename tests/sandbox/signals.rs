@@ -1,1 +1,126 @@
-//! Tests of signals.
+//! Signals for a job, and what suspending it and changing its limits do on its nodes.
+
+use std::{fs::File, io::Write, process::Stdio};
+
+use serde_json::json;
+
+use crate::harness::{Sandbox, UNTIL_GATE, assert_has, is_alive};
+
+/// Adds a line to a file of its node's, ten times a second.
+const TICK: &str =
+    "echo $$ > pid.$PBS_NODENUM; while :; do echo >> ticks.$PBS_NODENUM; sleep 0.1; done";
+
+#[test]
+fn a_signal_waits_for_the_script_and_spares_what_carries_its_tasks() {
+    let pbs = Sandbox::start();
+    let shell = pbs.directory.path().join("slow-shell");
+    // SIGWINCH does no harm in the moment before the trap is set, and the stand-in profile tells on it.
+    pbs.write("slow-shell", format!("#!/bin/sh\ntrap 'echo > too-early' WINCH; echo > in-profile; {UNTIL_GATE}; read -r line; eval \"$line\""));
+    pbs.sh("chmod 755 slow-shell");
+    pbs.write(
+        "task",
+        "trap 'echo task >> got' USR1; echo > ready; until [ -e done ]; do sleep 0.1; done",
+    );
+    let job = pbs.qsub(
+        &format!("-S {}", shell.display()),
+        "trap 'echo script >> got' USR1; pbsdsh -n 0 sh task & until wait $!; do :; done; echo over",
+    );
+    pbs.await_file("in-profile");
+    pbs.sh(&format!("qsig -s WINCH {job}"));
+    // By the time that another job has been through, the signal has reached the node.
+    pbs.await_state(&pbs.qsub("-l nodes=2", "true"), 'C');
+    pbs.open_gate();
+    pbs.await_file("ready");
+    pbs.sh(&format!("test ! -e too-early; qsig -s USR1 {job}"));
+    pbs.until("sort got | xargs", "script task");
+    pbs.write("done", "");
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+    assert_eq!(pbs.read("job.o1"), "over");
+}
+
+#[test]
+fn a_suspended_job_stands_still_on_all_its_nodes() {
+    suspension_holds_in(&Sandbox::start());
+}
+
+pub fn suspension_holds_in(pbs: &Sandbox) {
+    pbs.patch("pbsserver/pbs", json!({"managers": [pbs.sh("id -un")]}));
+    pbs.write("tick", TICK);
+    let job = pbs.qsub("-N long -l nodes=2:ppn=4,walltime=600", "pbsdsh -u sh tick");
+    let pids = ["pid.0", "pid.1"].map(|file| pbs.await_file(file));
+    pbs.sh(&format!("qsig -s suspend {job}"));
+
+    // Another job gets the same cores, and starting is the sign that the first has stopped.
+    let guest = "echo > lodged; sleep 3; until [ -e leave ]; do sleep 0.1; done";
+    let lodger = pbs.qsub("-l nodes=2:ppn=4,mem=100mb", guest);
+    pbs.await_file("lodged");
+    let ticks = || pbs.sh("cat ticks.0 | wc -l; cat ticks.1 | wc -l");
+    let walltime = || pbs.sh(&format!("qstat -f {job} | grep resources_used.walltime"));
+    let (before, used) = (ticks(), walltime());
+    if pbs.sh("kubectl get pbsnodes").contains("cgroup") {
+        pbs.sh(&format!("kill -CONT {}", pids.join(" ")));
+    }
+    ["n1", "n2"].into_iter().for_each(|agent| pbs.restart(agent));
+    pbs.until("pbsnodes | grep -c 'state = .*down' || true", "0");
+    pbs.await_state(&job, 'S');
+    pbs.write("leave", "");
+    assert_has(&pbs.await_state(&lodger, 'C'), "exit_status = 0");
+    assert_eq!((ticks(), walltime()), (before.clone(), used));
+
+    pbs.sh(&format!("qsig -s resume {job}"));
+    for (node, count) in before.lines().enumerate() {
+        pbs.until(&format!("test $(wc -l < ticks.{node}) -gt {count} && echo on"), "on");
+    }
+    pbs.sh(&format!("qsig -s suspend {job}"));
+    pbs.await_state(&pbs.qsub("-l nodes=2:ppn=4,mem=100mb", "true"), 'C');
+    pbs.sh(&format!("qdel {job}"));
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 271");
+    assert!(!pids.iter().any(|pid| is_alive(pid)));
+    assert_has(
+        &pbs.await_state(&pbs.qsub("-l nodes=2:ppn=4", "pbsdsh true"), 'C'),
+        "exit_status = 0",
+    );
+}
+
+#[test]
+fn a_running_jobs_limits_and_kill_delay_can_be_changed() {
+    let pbs = Sandbox::start();
+    let extended = pbs.qsub("-l walltime=5", &format!("echo > 1; sleep 6; {UNTIL_GATE}"));
+    pbs.await_file("1");
+    pbs.sh(&format!("qalter -l walltime=600 {extended}"));
+    let shortened = pbs.qsub("-l walltime=600", "echo > 2; sleep 600");
+    let stubborn = pbs.qsub("-K 600", "trap '' TERM; echo > 3; sleep 600");
+    let again = pbs.qsub("-N again", &format!("echo >> 4; {UNTIL_GATE}"));
+    ["2", "3", "4"].into_iter().for_each(|file| drop(pbs.await_file(file)));
+    pbs.sh(&format!("qalter -l walltime=1 {shortened}; qdel -W 0 {stubborn}; qrerun {again}"));
+    assert_has(&pbs.await_state(&shortened, 'C'), "exceeded limit 1");
+    pbs.await_state(&stubborn, 'C');
+    pbs.until("wc -l < 4", "2");
+    assert_has(&pbs.read("again.e4"), "=>> PBS: job interrupted: ");
+    pbs.open_gate();
+    assert_has(&pbs.await_state(&extended, 'C'), "exit_status = 0");
+}
+
+#[test]
+fn an_interactive_job_is_there_again_when_it_resumes() {
+    let pbs = Sandbox::start();
+    let mut client =
+        pbs.shell("exec script -qec \"qsub -I -d $PWD -S /bin/bash -l nodes=2:ppn=4\" /dev/null");
+    let screen = File::create(pbs.directory.path().join("screen")).unwrap();
+    let mut client = client.stdin(Stdio::piped()).stdout(screen).spawn().unwrap();
+    let mut keys = client.stdin.take().unwrap();
+    pbs.until("cat screen", "ready");
+    keys.write_all(b"x=7; echo > typed\n").unwrap();
+    pbs.await_file("typed");
+    pbs.sh("qsig -s WINCH 1; qsig -s suspend 1");
+    pbs.await_state(&pbs.qsub("-l nodes=2,mem=100mb", "true"), 'C');
+    pbs.sh("qsig -s resume 1");
+    pbs.await_state("1", 'R');
+    // Keys are dropped until the node has resumed it.
+    crate::harness::eventually(|| {
+        let _ = keys.write_all(b"exit $x\n");
+        client.try_wait().unwrap().ok_or(pbs.read("screen"))
+    });
+    assert_has(&pbs.await_state("1", 'C'), "exit_status = 7");
+    client.wait().unwrap();
+}
