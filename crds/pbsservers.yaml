@@ -386,10 +386,11 @@ spec:
                           type: object
                       type: object
                     slots:
-                      description: "What a slot is: one of the `cores` with its sibling threads (the default), or one of the `threads`. A node changes over when its running jobs have ended."
+                      description: "What a slot is: one of the `cores` with its sibling threads (the default), or one of the `threads`; with `auto`, threads where `np` is more than the cores. A node changes over when its running jobs have ended."
                       enum:
                       - cores
                       - threads
+                      - auto
                       - null
                       nullable: true
                       type: string

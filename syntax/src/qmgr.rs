@@ -58,6 +58,9 @@ pub enum Statement {
     Quit,
 }
 
+/// What `qmgr` prints first, and so what some saved dumps start with.
+pub const GREETING: &str = "Max open servers:";
+
 const VERBS: [(&str, Verb); 7] = [
     ("create", Verb::Create),
     ("delete", Verb::Delete),
@@ -166,6 +169,7 @@ pub fn statements(script: &str) -> Vec<(usize, String)> {
         }
     }
     finish(&mut text, start);
+    found.retain(|(_, text)| !text.starts_with(GREETING));
     found
 }
 
@@ -266,7 +270,7 @@ impl FromStr for Statement {
     type Err = Refusal;
 
     fn from_str(text: &str) -> Result<Self, Refusal> {
-        let mut rest = Rest(text.trim());
+        let mut rest = Rest(crate::torque_files::readable(text)?.trim());
         let illegal = |detail: String| ErrorCode::BadInput.because(detail);
         let word = rest.take_while(|c| !c.is_whitespace());
         let verb = match VERBS.into_iter().find(|(name, _)| abbreviates(word, name)) {

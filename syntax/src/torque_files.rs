@@ -28,6 +28,14 @@ fn bad(detail: String) -> Refusal {
     ErrorCode::BadInput.because(detail)
 }
 
+/// Files are read with stand-ins for bytes that are not UTF-8, which only a comment may hold.
+pub(crate) fn readable(text: &str) -> Result<&str, Refusal> {
+    match text.contains([char::REPLACEMENT_CHARACTER, '\0']) {
+        true => Err(bad("the text is not UTF-8; convert it with iconv".to_owned())),
+        false => Ok(text),
+    }
+}
+
 /// Reads each line that is more than a comment. A backslash joins the next line to it.
 fn read_lines<T>(text: &str, mut read: impl FnMut(&str) -> Result<T, Refusal>) -> Lines<T> {
     let uncommented = |(number, line): (usize, &str)| {
@@ -42,7 +50,9 @@ fn read_lines<T>(text: &str, mut read: impl FnMut(&str) -> Result<T, Refusal>) -
         }
         let line = line.split_whitespace().collect::<Vec<_>>().join(" ");
         if !line.is_empty() {
-            let item = read(&line).map_err(|refusal| refusal.within(format!("line {number}")))?;
+            let item = readable(&line)
+                .and_then(&mut read)
+                .map_err(|refusal| refusal.within(format!("line {number}")))?;
             found.push((number, item));
         }
     }

@@ -4,7 +4,7 @@ use pbs_syntax::{
     Duration, ErrorCode, Refusal, Request, ResourceList,
     qmgr::{Kind, Operation, Setting},
 };
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{
@@ -48,12 +48,10 @@ pub fn new_spec(kind: Kind) -> Value {
 pub fn edit(kind: Kind, spec: &Value, settings: &[Setting]) -> Result<Value, Refusal> {
     let mut edited = spec.clone();
     settings.iter().try_for_each(|setting| apply(kind, &mut edited, setting))?;
-    let edited = match kind {
-        Kind::Server => typed::<PbsServerSpec>(settle_mail(spec, edited)?),
-        Kind::Queue => typed::<PbsQueueSpec>(edited),
-        Kind::Node => typed::<PbsNodeSpec>(edited),
-        Kind::Reservation => typed::<PbsReservationSpec>(edited),
-    }?;
+    let edited = tidy(kind, settle_mail(spec, edited)?)?;
+    if let (Kind::Reservation, Ok(spec)) = (kind, PbsReservationSpec::deserialize(&edited)) {
+        spec.windows(spec.start)?;
+    }
     let is_same = show::print(kind, &edited) == show::print(kind, spec);
     Ok(if is_same { spec.clone() } else { edited })
 }
@@ -66,6 +64,16 @@ pub fn check(kind: Kind, setting: &Setting) -> Result<(), Refusal> {
         _ => Operation::Set,
     };
     apply(kind, &mut new_spec(kind), &Setting { operation, ..setting.clone() })
+}
+
+/// A spec in the form that [`edit`] takes and gives: with its defaults, and without empty fields.
+pub fn tidy(kind: Kind, spec: Value) -> Result<Value, Refusal> {
+    match kind {
+        Kind::Server => typed::<PbsServerSpec>(spec),
+        Kind::Queue => typed::<PbsQueueSpec>(spec),
+        Kind::Node => typed::<PbsNodeSpec>(spec),
+        Kind::Reservation => typed::<PbsReservationSpec>(spec),
+    }
 }
 
 fn typed<Spec: Serialize + DeserializeOwned>(spec: Value) -> Result<Value, Refusal> {
@@ -131,6 +139,9 @@ fn change(
                 );
             }
             json!(after)
+        }
+        (Form::Days, _) => {
+            json!(changed_list(schema, target, &json!(show::shown(spec, target)), operation, text)?)
         }
         _ if schema["type"] == "array" => {
             json!(changed_list(schema, target, old, operation, text)?)
@@ -284,7 +295,7 @@ fn settle_mail(before: &Value, mut spec: Value) -> Result<Value, Refusal> {
         _ if before["mail"].is_object() || spec["mail"].is_null() => Value::Null,
         _ => {
             return Err(ErrorCode::UnknownAttribute.because(
-                "no mail is sent until both are set at once: mail_relay = smtp://HOST, mail_domain = DOMAIN",
+                "mail_from and mail_domain need a relay; set both at once: mail_relay = smtp://HOST, mail_domain = DOMAIN",
             ));
         }
     };

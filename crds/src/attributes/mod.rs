@@ -12,11 +12,12 @@ mod tests;
 mod values;
 
 pub use acl::{Acl, names_user};
-pub use edit::{check, edit, new_spec, object_name};
+pub use edit::{check, edit, new_spec, object_name, tidy};
 use pbs_syntax::{
     ErrorCode, Refusal,
     qmgr::{Kind, is_attribute_name},
 };
+use serde_json::Value;
 pub use show::{list, list_queue, list_server, print, selects};
 
 /// What kube-pbs has for an attribute.
@@ -52,6 +53,8 @@ enum Form {
     /// A list whose members are written with colons between them.
     Features,
     Time,
+    /// A list of days that stands for all of them when it is empty.
+    Days,
     QueueType,
     NodeState,
 }
@@ -93,6 +96,25 @@ pub fn unknown(kind: Kind, attribute: &str) -> Refusal {
     ErrorCode::UnknownAttribute.because(format!("a {kind} has no attribute {attribute}"))
 }
 
+pub fn not_found(kind: Kind, name: &str) -> Refusal {
+    match kind {
+        Kind::Queue => ErrorCode::UnknownQueue.because(format!("cannot locate queue {name}")),
+        Kind::Node => {
+            ErrorCode::UnknownNode.because(format!("cannot locate specified node {name}"))
+        }
+        _ => ErrorCode::InvalidRequest.because(format!("cannot locate {kind} {name}")),
+    }
+}
+
+pub fn exists(kind: Kind, name: &str) -> Refusal {
+    let code = match kind {
+        Kind::Queue => ErrorCode::QueueExists,
+        Kind::Node => ErrorCode::NodeExists,
+        _ => ErrorCode::InvalidRequest,
+    };
+    code.because(format!("there is a {kind} {name} already; change it with set"))
+}
+
 impl Target {
     fn new(name: &'static str, path: &str, form: Form, key: Option<&str>) -> Result<Self, Refusal> {
         let key = match (key, path.contains('*')) {
@@ -113,9 +135,6 @@ impl Target {
     }
 }
 
-fn at<'a>(
-    spec: &'a serde_json::Value,
-    path: impl IntoIterator<Item = impl AsRef<str>>,
-) -> &'a serde_json::Value {
+fn at(spec: &Value, path: impl IntoIterator<Item = impl AsRef<str>>) -> &Value {
     path.into_iter().fold(spec, |value, step| &value[step.as_ref()])
 }

@@ -19,12 +19,15 @@ pub(super) fn text_of(value: &Value) -> Option<String> {
 }
 
 /// The value of a field, or the members of a list.
-fn shown(spec: &Value, target: &Target) -> Vec<String> {
+pub(super) fn shown(spec: &Value, target: &Target) -> Vec<String> {
     let value = at(spec, &target.path);
     let members = value.as_array().into_iter().flatten().filter_map(text_of);
     let text = match (target.form, &target.key) {
         (Form::Features, _) if value.is_array() => Some(members.collect::<Vec<_>>().join(":")),
         _ if value.is_array() => return members.collect(),
+        (Form::Days, _) if spec["repeat"].is_object() => {
+            return crate::reservation::DAYS.map(String::from).into();
+        }
         (Form::AclSwitch(list), _) if value.is_null() => {
             spec[list].is_array().then(|| "True".to_owned())
         }

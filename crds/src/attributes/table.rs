@@ -293,7 +293,7 @@ const RESERVATION: &[Row] = &[
     ("state", Reported),
     ("start", plain("start")),
     ("duration", Field("duration", Time)),
-    ("repeat_days", plain("repeat.days")),
+    ("repeat_days", Field("repeat.days", Days)),
     ("repeat_time_zone", plain("repeat.timeZone")),
     ("repeat_until", plain("repeat.until")),
     ("nodes", plain("nodes")),
