@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use jiff::{Timestamp, tz::TimeZone};
-use pbs_crds::{Dialect, Phase};
-use pbs_protocol::{JobQuery, JobView};
+use pbs_crds::{Dialect, PbsQueue, Phase, QueueType};
+use pbs_protocol::{Everything, JobQuery, JobView, QueueView, Selector};
 use pbs_syntax::{Duration, IndexSet, JobId, Refusal};
 
 use crate::server::Server;
@@ -14,6 +14,32 @@ pub async fn list(
     query: &JobQuery,
 ) -> Result<(Vec<JobView>, Vec<Refusal>), Refusal> {
     server.list(async |server| server.jobs(query.clone()).await).await
+}
+
+pub async fn queues(server: &Server) -> Result<(Vec<QueueView>, Vec<Refusal>), Refusal> {
+    server.list(async |server| server.queues(Everything {}).await).await
+}
+
+pub fn is_route(queue: &QueueView) -> bool {
+    queue.spec.queue_type == Some(QueueType::Route)
+}
+
+/// The queues whose jobs `-e` leaves out; none unless `is_asked`.
+pub async fn route_queues(server: &Server, is_asked: bool) -> Result<Vec<QueueView>, Refusal> {
+    let all = if is_asked { queues(server).await?.0 } else { Vec::new() };
+    Ok(all.into_iter().filter(is_route).collect())
+}
+
+pub fn is_in_any(job: &JobView, queues: &[QueueView]) -> bool {
+    queues.iter().any(|view| queue(job).is_some_and(|own| PbsQueue::object_name(own) == view.name))
+}
+
+/// The jobs of `queue`, `queue@server` or `@server`.
+pub fn destination(text: &str) -> Selector {
+    match local_part(text) {
+        "" => Selector::All,
+        queue => Selector::Queue(queue.to_owned()),
+    }
 }
 
 /// One malformed id does not keep a command from the others.
@@ -68,6 +94,18 @@ pub fn queue(job: &JobView) -> Option<&str> {
 
 pub fn group(job: &JobView) -> &str {
     job.options.group.as_deref().unwrap_or(&job.group)
+}
+
+pub fn session(job: &JobView) -> Option<i32> {
+    job.session.filter(|session| *session > 0)
+}
+
+pub fn is_rerunnable(job: &JobView) -> bool {
+    job.options.rerunnable.unwrap_or(true) && !job.options.interactive
+}
+
+pub fn estimated_start(job: &JobView) -> Option<Timestamp> {
+    job.outlook.as_ref()?.estimated_start
 }
 
 /// The job's `walltime` or `cput`.

@@ -1,5 +1,6 @@
 //! `qsub` and the other commands. Each is the `kube-pbs` binary under another name, or a subcommand of it.
 
+mod attributes;
 mod control;
 mod dashboard;
 mod dialect;
@@ -11,13 +12,17 @@ mod jobs;
 mod kubeconfig;
 mod logs;
 mod manuals;
+mod maui;
 mod pbsnodes;
 mod qalter;
 mod qdel;
 mod qmgr;
+mod qselect;
 mod qstat;
 mod qsub;
 mod report;
+#[cfg(test)]
+mod samples;
 mod server;
 mod simulate;
 mod submit_host;
@@ -27,7 +32,11 @@ mod table;
 mod tasks;
 mod tracejob;
 
-use std::io::{self, Write};
+use std::{
+    env,
+    io::{self, Write},
+    time::Duration,
+};
 
 pub use manuals::write_manuals;
 use pbs_syntax::{ErrorCode, Refusal};
@@ -56,8 +65,11 @@ impl From<io::Error> for Failure {
 
 /// `retry_seconds` is `-b`: how long to wait for a server that is away.
 async fn server_for(route: Route, retry_seconds: Option<u64>) -> Result<server::Server, Refusal> {
-    let _ = retry_seconds;
-    route.server().await
+    let server = route.server().await?;
+    Ok(match retry_seconds.or_else(|| env::var("PBS_CLIENTRETRY").ok()?.parse().ok()) {
+        Some(seconds) => server.with_patience(Duration::from_secs(seconds)),
+        None => server,
+    })
 }
 
 /// Prints `text`, and then fails with the refusals if there are any.

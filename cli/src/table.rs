@@ -13,8 +13,8 @@ use pbs_syntax::{ErrorCode, Refusal};
 use crate::{
     Failure, Route,
     control::{self, Holds},
-    dashboard, doctor, import, logs, pbsnodes, qalter, qdel, qmgr, qstat, qsub, report, simulate,
-    submit_host, switches, tasks, tracejob,
+    dashboard, doctor, import, logs, maui, pbsnodes, qalter, qdel, qmgr, qselect, qstat, qsub,
+    report, simulate, submit_host, switches, tasks, tracejob,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -62,6 +62,7 @@ static COMMANDS: &[Command] = &[
         block_on(qsub::run(words, route))
     }),
     command!("qstat", qstat),
+    command!("qselect", qselect),
     command!("qdel", qdel),
     command!("qhold", || Holds::definition("Keep jobs from starting"), control::hold),
     command!("qrls", || Holds::definition("Release jobs from holds"), control::release),
@@ -73,6 +74,9 @@ static COMMANDS: &[Command] = &[
     command!("qsig", control::Signal::command, control::signal),
     command!("qrerun", control::Rerun::command, control::rerun),
     command!("qrun", control::Run::command, control::run).exiting(SWITCH),
+    command!("showq", maui::Showq::command, maui::showq).exiting(ONE),
+    command!("showstart", maui::Showstart::command, maui::showstart).exiting(ONE),
+    command!("checkjob", maui::Checkjob::command, maui::checkjob).exiting(ONE),
     command!("logs", logs),
     command!("tracejob", tracejob).exiting(ONE),
     // These talk only to the job's supervisors, and MPI start-up waits for them: no runtime.

@@ -1,121 +1,95 @@
-//! `qstat -f`: every attribute, in Torque's order.
+//! Every attribute of a job, in Torque's order. OpenPBS's differs only towards the end.
 
-use jiff::{Timestamp, tz::TimeZone};
-use pbs_crds::Reason;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::{SignedDuration, Timestamp};
+use pbs_crds::{Dialect, Phase};
 use pbs_protocol::JobView;
-use pbs_syntax::{Duration, Join, Keep, ResourceList, Stream};
+use pbs_syntax::{JobId, Join, Keep, Part, Stream};
 
-use super::{name, state};
+use super::Page;
+use crate::{
+    attributes::{Attributes, Kind},
+    dialect::Site,
+    jobs,
+};
 
-const LINE_WIDTH: usize = 77;
+/// Torque's `job_full_report_time`, and what `-C` shows after it.
+const REPORTED_IN_FULL: SignedDuration = SignedDuration::from_mins(5);
+const CONDENSED: [&str; 5] = ["Job_Name", "Job_Owner", "resources_used.cput", "job_state", "queue"];
 
-/// A heading and its `name = value` lines.
-pub struct Attributes(String);
-
-impl Attributes {
-    pub fn under(heading: String) -> Self {
-        Self(heading + "\n")
-    }
-
-    /// Wraps as Torque does. Parsers undo it by deleting each newline that a tab follows.
-    pub fn add(&mut self, label: &str, value: impl ToString) {
-        let text = &mut self.0;
-        *text += &format!("    {label} = ");
-        let mut column = label.len() + 7;
-        for (position, piece) in
-            value.to_string().replace(char::is_control, " ").split(',').enumerate()
-        {
-            if position > 0 {
-                text.push(',');
-            }
-            if column + piece.len() < LINE_WIDTH {
-                *text += piece;
-                column += piece.len();
-                continue;
-            }
-            if position > 0 {
-                *text += "\n\t";
-                column = 9;
-            }
-            for c in piece.chars() {
-                if column > LINE_WIDTH {
-                    *text += "\n\t";
-                    column = 8;
-                }
-                text.push(c);
-                column += 1;
-            }
+impl Page {
+    pub(super) fn job_attributes(&self, job: &JobView) -> Attributes {
+        let mut list = Attributes::of(Kind::Job, job.id);
+        add_common(&mut list, job, &self.site);
+        match self.site.dialect {
+            Dialect::Torque => add_torques(&mut list, job),
+            Dialect::OpenPbs => add_openpbss(&mut list, job),
         }
-        text.push('\n');
-    }
-
-    pub fn add_some(&mut self, label: &str, value: Option<impl ToString>) {
-        value.into_iter().for_each(|value| self.add(label, value));
-    }
-
-    pub fn add_flag(&mut self, label: &str, flag: bool) {
-        self.add(label, if flag { "True" } else { "False" });
-    }
-
-    pub fn add_resources(&mut self, label: &str, resources: &ResourceList) {
-        resources
-            .keys()
-            .for_each(|name| self.add_some(&format!("{label}.{name}"), resources.shown(name)));
-    }
-
-    pub fn finish(self) -> String {
-        self.0 + "\n"
+        list.add_time("estimated.start_time", jobs::estimated_start(job));
+        let failed = job.status.array.as_ref().map(|array| array.failed.compact());
+        list.add_some("failed_indices", failed.and_then(filled));
+        list.add_some("warnings", filled(job.status.warnings.join("; ")));
+        if self.args.condensed
+            && self.now().timestamp().duration_since(changed_at(job)) > REPORTED_IN_FULL
+        {
+            list.keep_only(&CONDENSED);
+        }
+        list
     }
 }
 
-pub fn job(job: &JobView, zone: &TimeZone) -> String {
-    let JobView { options, status, submission, .. } = job;
-    let time =
-        |at: Timestamp| at.to_zoned(zone.clone()).strftime("%a %b %e %H:%M:%S %Y").to_string();
-    let submit_host = submission.as_ref().and_then(|submission| submission.host.as_ref());
-    let host = submit_host.map_or(pbs_syntax::ServerName::DEFAULT, |host| host.as_str());
-    let path = |stream| {
-        let directory =
-            options.work_dir.as_deref().unwrap_or(if job.owner == "guest" { "" } else { "$HOME" });
-        let file = options.output_file(stream, job.id, directory.as_ref(), None).ok()?;
-        Some(format!("{host}:{}", file.resolve(file.path.is_dir()).display()))
-    };
+fn filled(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
+}
 
-    let mut list = Attributes::under(format!("Job Id: {}", job.id));
-    list.add("Job_Name", name(job));
+fn changed_at(job: &JobView) -> Timestamp {
+    job.status.finished_at.or(job.status.started_at).unwrap_or(job.created_at)
+}
+
+fn submit_host(job: &JobView) -> Option<&str> {
+    Some(job.submission.as_ref()?.host.as_ref()?.as_str())
+}
+
+fn submit_args(job: &JobView) -> Option<String> {
+    filled(job.submission.as_ref()?.args.clone())
+}
+
+fn starts(job: &JobView) -> Option<u32> {
+    Some(job.status.attempts).filter(|count| *count > 0 && job.status.array.is_none())
+}
+
+fn add_common(list: &mut Attributes, job: &JobView, site: &Site) {
+    let dialect = site.dialect;
+    let JobView { options, status, .. } = job;
+    let is_openpbs = dialect == Dialect::OpenPbs;
+    let host = submit_host(job).unwrap_or(site.name.as_str());
+    list.add("Job_Name", jobs::name(job, dialect));
     list.add("Job_Owner", format!("{}@{host}", job.owner));
     if let Some(usage) = status.usage {
         list.add("resources_used.cput", usage.cput);
         list.add("resources_used.mem", format!("{}kb", usage.mem.kilobytes()));
+        list.add_number("resources_used.ncpus", is_openpbs.then_some(job.cores));
         list.add("resources_used.walltime", usage.walltime);
     }
-    list.add("job_state", state(job));
-    list.add_some("queue", status.queue.as_ref().or(options.queue.as_ref()));
-    list.add("server", pbs_syntax::ServerName::DEFAULT);
+    list.add("job_state", jobs::state(job, dialect));
+    list.add_some("queue", jobs::queue(job));
+    list.add("server", site.name);
     list.add_some("Account_Name", options.account.as_ref());
     list.add("Checkpoint", "u");
-    list.add("ctime", time(job.created_at));
+    list.add_time("ctime", Some(job.created_at));
     list.add_some("depend", options.depend.as_ref());
-    list.add_some("Error_Path", path(Stream::Error));
-    list.add_some("exec_host", status.exec_host.as_ref());
-    let slices = status
-        .runs
-        .iter()
-        .filter(|_| status.array.is_none())
-        .flat_map(|run| &run.nodes)
-        .map(|placement| &placement.slice);
-    let gpus =
-        slices.flat_map(|slice| slice.gpus.iter().map(|gpu| format!("{}-gpu/{gpu}", slice.node)));
-    list.add_some("exec_gpus", gpus.reduce(|all, next| all + "+" + &next));
+    list.add_some("Error_Path", path(job, host, Stream::Error));
+    list.add_some("exec_host", jobs::exec_host(job, dialect));
+    if is_openpbs {
+        let chunks = jobs::hosts(job).map(|(host, cores)| format!("({host}:ncpus={cores})"));
+        list.add_some("exec_vnode", filled(Vec::from_iter(chunks).join("+")));
+    } else {
+        list.add_some("exec_gpus", filled(gpus(job).join("+")));
+    }
+    list.add_time("Execution_Time", jobs::earliest_start(job));
     list.add_some("group_list", options.group.as_ref());
-    list.add(
-        "Hold_Types",
-        if matches!(status.reason, Some(Reason::Dependency | Reason::PolicyMissing)) {
-            "s"
-        } else {
-            "n"
-        },
-    );
+    list.add("Hold_Types", &job.holds);
+    list.add_some("interactive", options.interactive.then_some("True"));
     list.add(
         "Join_Path",
         match options.join {
@@ -135,68 +109,136 @@ pub fn job(job: &JobView, zone: &TimeZone) -> String {
     );
     list.add("Mail_Points", options.mail_points.as_deref().unwrap_or("a"));
     list.add_some("Mail_Users", options.mail_users.as_ref());
-    list.add("mtime", time(status.finished_at.or(status.started_at).unwrap_or(job.created_at)));
-    list.add_some("Output_Path", path(Stream::Output));
-    list.add("Priority", options.priority.unwrap_or(0));
-    list.add("qtime", time(job.created_at));
-    list.add_flag("Rerunable", options.rerunnable.unwrap_or(true));
-    list.add_resources("Resource_List", &options.resources);
-    list.add("Resource_List.nodect", job.node_count);
-    list.add_some("session_id", job.session.filter(|session| *session > 0));
+    list.add_time("mtime", Some(changed_at(job)));
+    list.add_some("Output_Path", path(job, host, Stream::Output));
+    list.add_number("Priority", Some(options.priority.unwrap_or(0)));
+    list.add_time("qtime", Some(job.created_at));
+    list.add_flag("Rerunable", jobs::is_rerunnable(job));
+    for name in options.resources.keys().filter(|name| !(is_openpbs && *name == "ncpus")) {
+        let value = options.resources.shown(name).unwrap_or_default();
+        list.add_setting(format!("Resource_List.{name}"), value);
+    }
+    list.add_number("Resource_List.ncpus", is_openpbs.then_some(job.cores));
+    list.add_number("Resource_List.nodect", Some(job.node_count));
+    list.add_time("stime", status.started_at.filter(|_| is_openpbs));
+    list.add_number("session_id", jobs::session(job));
     list.add_some("Shell_Path_List", options.shell.as_ref());
     list.add_some("stagein", options.stage_in.as_ref());
     list.add_some("stageout", options.stage_out.as_ref());
-    list.add_some("Variable_List", variables(job));
+    // The server leaves them out for anyone but the owner and managers.
+    if !options.env.is_empty() || !options.binary_env.is_empty() {
+        list.add_variables("Variable_List", variables(job));
+    }
     list.add("euser", &job.owner);
+    list.add_some("egroup", filled(jobs::group(job).to_owned()));
     list.add("queue_type", "E");
     list.add_some("comment", status.comment.as_ref());
-    list.add_some("etime", status.eligible_at.map(time));
-    list.add_some("exit_status", status.exit_status);
-    list.add_some(
-        "submit_args",
-        submission.as_ref().map(|submission| &submission.args).filter(|args| !args.is_empty()),
-    );
-    list.add_some("job_array_id", job.id.index());
-    list.add_some("job_array_request", options.array.as_ref().filter(|_| job.id.index().is_none()));
-    list.add_some("umask", options.umask.as_ref());
-    list.add_some("start_time", status.started_at.map(time));
-    let limit =
-        options.resources.value("walltime").and_then(|limit| limit.parse::<Duration>().ok());
-    if let (Some(limit), Some(usage), 'R', None) = (limit, status.usage, state(job), &status.array)
-    {
-        let label = if usage.walltime > limit { "Walltime.Exceeded" } else { "Walltime.Remaining" };
-        list.add(label, limit.0 as i64 - usage.walltime.0 as i64);
-    }
-    list.add_some(
-        "start_count",
-        Some(status.attempts).filter(|count| *count > 0 && status.array.is_none()),
-    );
-    list.add_some("comp_time", status.finished_at.map(time));
-    list.add_some("submit_host", submit_host);
-    list.add_some("init_work_dir", options.work_dir.as_ref());
-    list.add_some("project", options.project.as_ref());
-    list.add_some(
-        "failed_indices",
-        status
-            .array
-            .as_ref()
-            .map(|array| array.failed.compact())
-            .filter(|failed| !failed.is_empty()),
-    );
-    list.add_some(
-        "warnings",
-        Some(status.warnings.join("; ")).filter(|warnings| !warnings.is_empty()),
-    );
-    list.finish()
+    list.add_time("etime", status.eligible_at);
 }
 
-fn variables(job: &JobView) -> Option<String> {
-    let env = Some(&job.options.env).filter(|env| !env.is_empty())?;
-    let queue = job.status.queue.iter().map(|queue| format!("PBS_O_QUEUE={queue}"));
-    let work_dir =
-        job.options.work_dir.iter().map(|directory| format!("PBS_O_WORKDIR={directory}"));
-    let own = env.iter().map(|(name, value)| format!("{name}={value}"));
-    let escape =
-        |entry: String| entry.replace('\\', r"\\").replace(',', r"\,").replace('\n', r"\n");
-    Some(queue.chain(own).chain(work_dir).map(escape).collect::<Vec<_>>().join(","))
+fn add_torques(list: &mut Attributes, job: &JobView) {
+    let JobView { options, status, .. } = job;
+    list.add_number("exit_status", status.exit_status);
+    list.add_some("submit_args", submit_args(job));
+    list.add_number("job_array_id", job.id.index());
+    list.add_some("job_array_request", options.array.as_ref().filter(|_| job.id.index().is_none()));
+    list.add_number("umask", options.umask.as_ref().and_then(|mask| decimal(&mask.0)));
+    list.add_time("start_time", status.started_at);
+    let is_running = status.phase == Some(Phase::Running) && status.array.is_none();
+    if let Some((limit, usage)) = jobs::time_limit(job, "walltime").zip(status.usage)
+        && is_running
+    {
+        let label = if usage.walltime > limit { "Walltime.Exceeded" } else { "Walltime.Remaining" };
+        list.add_number(label, limit.0.checked_signed_diff(usage.walltime.0));
+    }
+    list.add_number("start_count", starts(job));
+    list.add_flag("fault_tolerant", false);
+    list.add_time("comp_time", status.finished_at);
+    list.add("job_radix", 0);
+    let runtime =
+        status.started_at.zip(status.finished_at).map(|(from, to)| to.duration_since(from));
+    list.add_some("total_runtime", runtime.map(|time| format!("{:.6}", time.as_secs_f64())));
+    list.add_some("submit_host", submit_host(job));
+    list.add_some("init_work_dir", options.work_dir.as_ref());
+    list.add("request_version", 1);
+    list.add_some("project", options.project.as_ref());
+}
+
+fn add_openpbss(list: &mut Attributes, job: &JobView) {
+    let JobView { options, status, .. } = job;
+    list.add_some("umask", options.umask.as_ref());
+    list.add_number("run_count", starts(job));
+    list.add_number("Exit_status", openpbs_exit_status(job));
+    list.add_some("Submit_arguments", submit_args(job));
+    if let Some(array) = &status.array {
+        let (queued, running) = (array.queued.len(), status.runs.len());
+        let ended = array.succeeded + array.failed.len() + array.cancelled.len();
+        list.add_flag("array", true);
+        list.add(
+            "array_state_count",
+            format!("Queued:{queued} Running:{running} Exiting:0 Expired:{ended} "),
+        );
+        list.add_some("array_indices_submitted", options.array.as_ref());
+        list.add("array_indices_remaining", filled(array.queued.compact()).unwrap_or("-".into()));
+    }
+    list.add_some("array_id", job.id.index().map(|_| JobId { part: Part::Array, ..job.id }));
+    list.add_number("array_index", job.id.index());
+    list.add("project", options.project.as_deref().unwrap_or("_pbs_project_default"));
+    list.add_some("Submit_Host", submit_host(job));
+}
+
+fn openpbs_exit_status(job: &JobView) -> Option<i32> {
+    // PSI/J knows a deleted job only by this number, and takes one with none for a success.
+    const DELETED: i32 = 265;
+    if job.status.phase == Some(Phase::Cancelled) {
+        return Some(DELETED);
+    }
+    // Torque's numbers for memory, walltime and CPU time mean other things here.
+    Some(match job.status.exit_status? {
+        -10 => -27,
+        -11 => -29,
+        -12 => -28,
+        status => status,
+    })
+}
+
+fn decimal(umask: &str) -> Option<u32> {
+    u32::from_str_radix(umask, if umask.starts_with('0') { 8 } else { 10 }).ok()
+}
+
+fn path(job: &JobView, host: &str, stream: Stream) -> Option<String> {
+    let options = &job.options;
+    let home = if job.owner == "guest" { "" } else { "$HOME" };
+    let directory = options.work_dir.as_deref().unwrap_or(home);
+    let file = options.output_file(stream, job.id, directory.as_ref(), None).ok()?;
+    // The default path ends in a slash, so most jobs cost no look at a file system.
+    let ends_in_slash = file.path.as_os_str().as_encoded_bytes().ends_with(b"/");
+    Some(format!("{host}:{}", file.resolve(ends_in_slash || file.path.is_dir()).display()))
+}
+
+fn gpus(job: &JobView) -> Vec<String> {
+    let runs = job.status.runs.iter().filter(|_| job.status.array.is_none());
+    let slices = runs.flat_map(|run| &run.nodes).map(|placement| &placement.slice);
+    slices
+        .flat_map(|slice| slice.gpus.iter().map(|gpu| format!("{}-gpu/{gpu}", slice.node)))
+        .collect()
+}
+
+fn variables(job: &JobView) -> Vec<(String, Vec<u8>)> {
+    let JobView { options, status, .. } = job;
+    let text = |name: &str, value: &str| (name.to_owned(), Vec::from(value));
+    let queue = status.queue.iter().map(|queue| text("PBS_O_QUEUE", queue));
+    let work_dir = options.work_dir.iter().map(|directory| text("PBS_O_WORKDIR", directory));
+    // `qsub -V` inside a job passes on the values of that job, which the node replaces.
+    let own =
+        options.env.iter().filter(|(name, _)| *name != "PBS_O_QUEUE" && *name != "PBS_O_WORKDIR");
+    let binary = options
+        .binary_env
+        .iter()
+        .map(|(name, value)| (name.clone(), BASE64_STANDARD.decode(value).unwrap_or_default()));
+    queue
+        .chain(own.map(|(name, value)| text(name, &value.0)))
+        .chain(binary)
+        .chain(work_dir)
+        .collect()
 }

@@ -1,83 +1,138 @@
-//! The three views of queues.
+//! The views of queues and of the server.
 
-use pbs_crds::JobCounts;
-use pbs_protocol::QueueView;
+use std::{fmt::Write, io};
 
-use super::full::Attributes;
+use pbs_crds::{JobCounts, attributes};
+use pbs_protocol::{QueueView, ServerView};
 
-fn total(jobs: &JobCounts) -> u64 {
-    jobs.unfinished() + jobs.completed
+use super::Page;
+use crate::{
+    attributes::{Attributes, Kind},
+    jobs::is_route,
+};
+
+const LIMITS: &str = "\
+Queue            Memory CPU Time Walltime Node  Run Que Lm  State
+---------------- ------ -------- -------- ----  --- --- --  -----
+";
+const TORQUE_QUEUES: &str = "\
+Queue              Max    Tot   Ena   Str   Que   Run   Hld   Wat   Trn   Ext T   Cpt
+----------------   ---   ----    --    --   ---   ---   ---   ---   ---   --- -   ---
+";
+const OPENPBS_QUEUES: &str = "\
+Queue              Max   Tot Ena Str   Que   Run   Hld   Wat   Trn   Ext Type
+---------------- ----- ----- --- --- ----- ----- ----- ----- ----- ----- ----
+";
+const TORQUE_SERVER: &str = "\
+Server             Max   Tot   Que   Run   Hld   Wat   Trn   Ext   Com Status    \n\
+----------------   ---   ---   ---   ---   ---   ---   ---   ---   --- ----------
+";
+const OPENPBS_SERVER: &str = "\
+Server             Max   Tot   Que   Run   Hld   Wat   Trn   Ext Status
+---------------- ----- ----- ----- ----- ----- ----- ----- ----- -----------
+";
+
+/// No job is ever in transit, and one that exits still counts as running.
+fn states(JobCounts { queued, held, waiting, running, .. }: &JobCounts) -> String {
+    format!("{queued:>5} {running:>5} {held:>5} {waiting:>5}     0     0")
 }
 
-pub fn limits(queues: &[QueueView]) -> String {
-    let mut text = format!(
-        "\nserver: {}\n\n\
-         Queue            Memory CPU Time Walltime Node  Run Que Lm  State\n\
-         ---------------- ------ -------- -------- ----  --- --- --  -----\n",
-        pbs_syntax::ServerName::DEFAULT
-    );
-    let mut all = JobCounts::default();
-    for QueueView { name, spec, jobs } in queues {
-        let most = |resource, missing: &str| {
-            spec.resources_max.shown(resource).unwrap_or_else(|| missing.to_owned())
+impl Page {
+    /// OpenPBS does not count finished jobs.
+    fn counted(&self, jobs: &JobCounts) -> JobCounts {
+        JobCounts { completed: if self.is_torque() { jobs.completed } else { 0 }, ..*jobs }
+    }
+
+    fn total(&self, jobs: &JobCounts) -> u64 {
+        jobs.unfinished() + self.counted(jobs).completed
+    }
+
+    fn settings(&self, kind: Kind, name: &str, settings: Vec<(String, String)>) -> Attributes {
+        let mut list = Attributes::of(kind, name);
+        for (label, mut value) in settings {
+            if label == "state_count" && !self.is_torque() {
+                value = value.replace("Complete", "Begun");
+            }
+            list.add_setting(label, value);
+        }
+        list
+    }
+
+    pub(super) fn server(&self) -> io::Result<String> {
+        let (name, ServerView { spec, jobs, version, .. }) =
+            (self.site.name.as_str(), &self.site.view);
+        if self.args.lists_attributes() {
+            let settings = attributes::list_server(spec, &self.counted(jobs), version);
+            return self.attributes(
+                Kind::Server,
+                [self.settings(Kind::Server, name, settings)].into_iter(),
+            );
+        }
+        let (limit, total) = (spec.caps.max_running.unwrap_or(0), self.total(jobs));
+        let start = format!("{name:16.16} {limit:>5} {total:>5} {}", states(jobs));
+        let state = if spec.scheduling { "Active" } else { "Idle" };
+        Ok(match self.is_torque() {
+            true => format!("{TORQUE_SERVER}{start} {:>5} {state:10}\n", jobs.completed),
+            false => format!("{OPENPBS_SERVER}{start} {state}\n"),
+        })
+    }
+
+    pub(super) fn queues(&self, queues: &[QueueView]) -> io::Result<String> {
+        let list = |QueueView { name, spec, jobs }: &QueueView| {
+            self.settings(Kind::Queue, name, attributes::list_queue(spec, &self.counted(jobs)))
         };
-        let (memory, cput, walltime) =
-            (most("mem", "  --  "), most("cput", "   --   "), most("walltime", "   --   "));
-        let (nodes, running, waiting) =
-            (most("nodect", "  -- "), jobs.running, jobs.queued + jobs.held);
-        let limit = spec.caps.max_running.map_or("--".to_owned(), |limit| limit.to_string());
-        let (enabled, started) =
-            (if spec.enabled { 'E' } else { 'D' }, if spec.started { 'R' } else { 'S' });
-        text += &format!(
-            "{name:<16} {memory:>6} {cput:>8} {walltime:>8} {nodes:>5} {running:>3} {waiting:>3} {limit:>2}   {enabled} {started}\n"
-        );
-        all.combine(jobs, u64::saturating_add);
+        match queues {
+            _ if self.args.lists_attributes() => {
+                self.attributes(Kind::Queue, queues.iter().map(list))
+            }
+            [] => Ok(String::new()),
+            _ if self.args.limits => Ok(self.limits(queues)),
+            _ => Ok(self.counts(queues)),
+        }
     }
-    text + &format!(
-        "{:47}----- -----\n{:47}{:>5} {:>5}\n",
-        "",
-        "",
-        all.running,
-        all.queued + all.held
-    )
-}
 
-pub fn counts(queues: &[QueueView]) -> String {
-    let header = "Queue              Max    Tot   Ena   Str   Que   Run   Hld   Wat   Trn   Ext T   Cpt\n\
-                  ----------------   ---   ----    --    --   ---   ---   ---   ---   ---   --- -   ---\n";
-    let row = |QueueView { name, spec, jobs }: &QueueView| {
-        let [enabled, started] =
-            [spec.enabled, spec.started].map(|flag| if flag { "yes" } else { "no" });
-        let (limit, total, JobCounts { queued, held, running, completed, .. }) =
-            (spec.caps.max_running.unwrap_or(0), total(jobs), jobs);
-        format!(
-            "{name:<16} {limit:>5} {total:>6} {enabled:>5} {started:>5} {queued:>5} {running:>5} {held:>5}     0     0     0 E {completed:>5}\n"
-        )
-    };
-    [header.to_owned()].into_iter().chain(queues.iter().map(row)).collect()
-}
-
-pub fn full(QueueView { name, spec, jobs }: &QueueView) -> String {
-    let JobCounts { queued, held, running, completed, .. } = jobs;
-    let mut list = Attributes::under(format!("Queue: {name}"));
-    list.add("queue_type", "Execution");
-    list.add_some("Priority", Some(spec.priority).filter(|priority| *priority != 0));
-    list.add_some("max_queuable", spec.caps.max_queuable);
-    list.add("total_jobs", total(jobs));
-    list.add("state_count", format!("Transit:0 Queued:{queued} Held:{held} Waiting:0 Running:{running} Exiting:0 Complete:{completed} "));
-    list.add_some("max_running", spec.caps.max_running);
-    for (label, acl) in [
-        ("acl_hosts", &spec.acl_hosts),
-        ("acl_users", &spec.acl_users),
-        ("acl_groups", &spec.acl_groups),
-    ] {
-        list.add_some(label, Some(acl.join(",")).filter(|acl| !acl.is_empty()));
+    fn limits(&self, queues: &[QueueView]) -> String {
+        let mut text = format!("\nserver: {}\n\n{LIMITS}", self.site.name);
+        let (mut all_running, mut all_waiting) = (0, 0);
+        for QueueView { name, spec, jobs } in queues {
+            let most = |resource, missing: &str| {
+                spec.resources_max.shown(resource).unwrap_or_else(|| missing.to_owned())
+            };
+            let (memory, nodes) = (self.size(most("mem", "  --  ")), most("nodect", "  -- "));
+            let (cput, walltime) = (most("cput", "   --   "), most("walltime", "   --   "));
+            let (running, waiting) = (jobs.running, jobs.unfinished() - jobs.running);
+            let limit = spec.caps.max_running.map_or("--".to_owned(), |limit| limit.to_string());
+            let (enabled, started) =
+                (if spec.enabled { 'E' } else { 'D' }, if spec.started { 'R' } else { 'S' });
+            let _ = writeln!(
+                text,
+                "{name:16} {memory:>6} {cput:>8} {walltime:>8} {nodes:>5} {running:>3} {waiting:>3} \
+                 {limit:>2}   {enabled} {started}"
+            );
+            (all_running, all_waiting) = (all_running + running, all_waiting + waiting);
+        }
+        text + &format!("{0:47}----- -----\n{0:47}{all_running:>5} {all_waiting:>5}\n", "")
     }
-    list.add_resources("resources_max", &spec.resources_max);
-    list.add_resources("resources_min", &spec.resources_min);
-    list.add_resources("resources_default", &spec.resources_default);
-    list.add_some("kill_delay", spec.kill_delay);
-    list.add_flag("enabled", spec.enabled);
-    list.add_flag("started", spec.started);
-    list.finish()
+
+    fn counts(&self, queues: &[QueueView]) -> String {
+        let mut text = String::from(if self.is_torque() { TORQUE_QUEUES } else { OPENPBS_QUEUES });
+        for queue @ QueueView { name, spec, jobs } in queues {
+            let [enabled, started] =
+                [spec.enabled, spec.started].map(|flag| if flag { "yes" } else { "no" });
+            let (limit, total) = (spec.caps.max_running.unwrap_or(0), self.total(jobs));
+            let (states, kind) = (states(jobs), if is_route(queue) { "Rou" } else { "Exec" });
+            let _ = match self.is_torque() {
+                true => writeln!(
+                    text,
+                    "{name:16} {limit:>5} {total:>6} {enabled:>5} {started:>5} {states} {kind:.1} {:>5}",
+                    jobs.completed
+                ),
+                false => writeln!(
+                    text,
+                    "{name:16} {limit:>5} {total:>5} {enabled:>3} {started:>3} {states} {kind}"
+                ),
+            };
+        }
+        text
+    }
 }

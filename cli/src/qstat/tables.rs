@@ -1,80 +1,263 @@
-//! The two tables of jobs.
+//! The plain and the wide table of jobs, in each dialect. No id is ever cut.
 
+use std::{borrow::Cow, fmt::Write};
+
+use jiff::{Timestamp, ToSpan};
+use pbs_crds::Dialect;
 use pbs_protocol::JobView;
+use pbs_syntax::Duration;
 
-use super::{name, queue, state};
+use super::Page;
+use crate::{
+    attributes::one_line,
+    jobs::{self, word},
+};
 
 const MISSING: &str = " -- ";
 const LINE_WIDTH: usize = 77;
 
-/// Scripts split rows at blanks, so a value must stay one word.
-fn word(text: &str) -> String {
-    text.replace(|c: char| c.is_whitespace() || c.is_control(), "_")
+const TORQUE_PLAIN: &str = "\
+Job ID                    Name             User            Time Use S Queue
+------------------------- ---------------- --------------- -------- - -----
+";
+const TORQUE_WIDE: &str = "                                                                                  Req'd       Req'd       Elap
+Job ID                  Username    Queue    Jobname          SessID  NDS   TSK   Memory      Time    S   Time
+----------------------- ----------- -------- ---------------- ------ ----- ------ --------- --------- - ---------
+";
+const TORQUE_DISKS: &str = "                                                          Req'd       Req'd       Elap
+Job ID                  Username    Queue     NDS   TSK   Memory      Time    S   Time     BIG  FAST   PFS
+----------------------- ----------- -------- ----- ------ --------- --------- - --------- ----- ----- -----
+";
+
+/// What a row of the wide table says in both dialects.
+struct Row<'a> {
+    job: &'a JobView,
+    id: String,
+    name: String,
+    queue: Cow<'a, str>,
+    session: String,
+    memory: String,
+    state: char,
+    asked: Option<Duration>,
+    used: Option<Duration>,
 }
 
-pub fn plain(jobs: &[JobView]) -> String {
-    let header = "Job ID                    Name             User            Time Use S Queue\n\
-                  ------------------------- ---------------- --------------- -------- - -----\n";
-    let row = |job: &JobView| {
-        let name = word(&name(job));
-        let name = match name.chars().count() {
-            length @ 17.. => format!("...{}", name.chars().skip(length - 13).collect::<String>()),
-            _ => name,
-        };
-        let cpu_time = job.status.usage.map_or("0".to_owned(), |usage| usage.cput.to_string());
-        let (id, owner, state, queue) =
-            (job.id.to_string(), &job.owner, state(job), word(queue(job)));
-        format!("{id:<26} {name:<16} {owner:<15.15} {cpu_time:>8} {state} {queue:<15.15}\n")
+fn or_missing(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| MISSING.to_owned(), |value| value.to_string())
+}
+
+fn queue(job: &JobView) -> Cow<'_, str> {
+    word(jobs::queue(job).unwrap_or("--"))
+}
+
+/// OpenPBS marks what it cuts.
+fn starred(text: &str, width: usize) -> Cow<'_, str> {
+    match text.chars().nth(width) {
+        Some(_) => text.chars().take(width - 1).chain(['*']).collect(),
+        None => text.into(),
+    }
+}
+
+/// The limit that counts, CPU time if there is one, and how much of it is used.
+fn times(job: &JobView) -> (Option<Duration>, Option<Duration>) {
+    let usage = job.status.usage;
+    match jobs::time_limit(job, "cput") {
+        Some(limit) => (Some(limit), usage.map(|usage| usage.cput)),
+        None => (jobs::time_limit(job, "walltime"), usage.map(|usage| usage.walltime)),
+    }
+}
+
+fn percent_done(job: &JobView) -> Option<u64> {
+    let (done, all) = match (&job.status.array, times(job)) {
+        (Some(array), _) => {
+            let ended = array.succeeded + array.failed.len() + array.cancelled.len();
+            (ended, ended + array.queued.len() + job.status.runs.len() as u64)
+        }
+        (None, (asked, used)) => (used?.0, asked?.0),
     };
-    [header.to_owned()].into_iter().chain(jobs.iter().map(row)).collect()
+    done.saturating_mul(100).checked_div(all)
 }
 
-pub fn wide(jobs: &[JobView], with_nodes: bool) -> String {
-    let mut text = format!(
-        "\n{}: \n{:82}Req'd       Req'd       Elap\n\
-         Job ID                  Username    Queue    Jobname          SessID  NDS   TSK   Memory      Time    S   Time\n\
-         ----------------------- ----------- -------- ---------------- ------ ----- ------ --------- --------- - ---------\n",
-        pbs_syntax::ServerName::DEFAULT,
-        ""
-    );
-    for job in jobs {
-        let resources = &job.options.resources;
-        let or_missing = |value: Option<String>| value.unwrap_or_else(|| MISSING.to_owned());
-        let memory = or_missing(
-            ["vmem", "pmem", "pvmem", "mem"].into_iter().find_map(|name| resources.shown(name)),
-        );
-        let usage = job.status.usage.filter(|_| matches!(state(job), 'R' | 'E'));
-        let (asked, used) = match resources.shown("cput") {
-            Some(cput) => (Some(cput), usage.map(|usage| usage.cput)),
-            None => (resources.shown("walltime"), usage.map(|usage| usage.walltime)),
-        };
-        let (asked, used) = (or_missing(asked), or_missing(used.map(|time| time.to_string())));
-        let session = or_missing(
-            job.session.filter(|session| *session > 0).map(|session| session.to_string()),
-        );
-        let (id, name, queue, state) =
-            (job.id.to_string(), word(&name(job)), word(queue(job)), state(job));
-        let JobView { owner, node_count, cores, .. } = job;
-        text += &format!(
-            "{id:<23} {owner:<11.11} {queue:<8.8} {name:<16.16} {session:>6} {node_count:>5} {cores:>6} {memory:>9} {asked:>9} {state} {used:>9}\n"
-        );
-        if with_nodes {
-            text += &host_lines(job.status.exec_host.as_deref().unwrap_or(MISSING));
+impl Page {
+    pub(super) fn plain_table(&self, jobs: &[JobView]) -> String {
+        let mut text = String::with_capacity(90 * (jobs.len() + 2));
+        let [id_width, name_width, user_width] =
+            if self.args.roomy { [31, 15, 16] } else { [17, 16, 17] };
+        if self.is_torque() {
+            text += TORQUE_PLAIN;
+        } else {
+            let time = if self.args.percent { "% done" } else { "Time Use" };
+            let [id_rule, name_rule, user_rule] =
+                [id_width - 1, name_width, user_width - 1].map(|width| "-".repeat(width));
+            let _ = writeln!(
+                text,
+                "{:id_width$} {:name_width$} {:user_width$} {time:>8} S Queue\n\
+                 {id_rule}  {name_rule} {user_rule}  -------- - -----",
+                "Job id", "Name", "User"
+            );
         }
+        for job in jobs {
+            let name = jobs::name(job, self.site.dialect);
+            let (id, name, queue) = (job.id.to_string(), word(&name), queue(job));
+            let (owner, state) = (&job.owner, jobs::state(job, self.site.dialect));
+            let time: Cow<str> = match job.status.usage {
+                _ if self.args.percent => or_missing(percent_done(job)).into(),
+                Some(usage) => usage.cput.to_string().into(),
+                None => "0".into(),
+            };
+            let _ = if self.is_torque() {
+                let name = match name.chars().count() {
+                    length @ 17.. => "...".chars().chain(name.chars().skip(length - 13)).collect(),
+                    _ => name,
+                };
+                writeln!(text, "{id:26} {name:16} {owner:15.15} {time:>8} {state} {queue:15.15}")
+            } else {
+                let (name, owner) = (starred(&name, name_width), starred(owner, user_width - 1));
+                let queue = starred(&queue, 16);
+                writeln!(
+                    text,
+                    "{id:id_width$} {name:name_width$} {owner:user_width$} {time:>8} {state} {queue:16}"
+                )
+            };
+        }
+        text
     }
-    text
-}
 
-fn host_lines(exec_host: &str) -> String {
-    let mut lines = vec![String::new()];
-    for (position, host) in exec_host.split('+').enumerate() {
-        let entry = if position == 0 { host.to_owned() } else { format!("+{host}") };
-        match lines.last_mut() {
-            Some(line) if position == 0 || 3 + line.len() + entry.len() < LINE_WIDTH => {
-                *line += &entry
+    pub(super) fn wide_table(&self, jobs: &[JobView]) -> String {
+        let comment = one_line(self.site.view.spec.comment.as_deref().unwrap_or_default());
+        let mut text = format!("\n{}: {comment}\n", self.site.name);
+        match self.site.dialect {
+            Dialect::Torque if self.args.disks => text += TORQUE_DISKS,
+            Dialect::Torque => text += TORQUE_WIDE,
+            Dialect::OpenPbs => self.write_openpbs_header(&mut text),
+        }
+        for job in jobs {
+            match self.site.dialect {
+                Dialect::Torque => self.write_torque_row(&mut text, self.row(job)),
+                Dialect::OpenPbs => self.write_openpbs_row(&mut text, self.row(job)),
             }
-            _ => lines.push(entry),
+            if self.args.nodes {
+                let hosts = or_missing(jobs::exec_host(job, self.site.dialect));
+                self.write_below(&mut text, &hosts, '+');
+            }
+            if self.args.comments {
+                let comment = or_missing(job.status.comment.as_deref().map(one_line));
+                self.write_below(&mut text, &comment, '\n');
+            }
+            text.push('\n');
+        }
+        text
+    }
+
+    fn row<'a>(&self, job: &'a JobView) -> Row<'a> {
+        let state = jobs::state(job, self.site.dialect);
+        let sizes = ["vmem", "pmem", "pvmem", "mem"];
+        let memory = sizes.into_iter().find_map(|name| job.options.resources.shown(name));
+        let (asked, used) = times(job);
+        Row {
+            job,
+            id: job.id.to_string(),
+            name: word(&jobs::name(job, self.site.dialect)).into_owned(),
+            queue: queue(job),
+            session: or_missing(jobs::session(job)),
+            memory: or_missing(memory.map(|memory| self.size(word(&memory).into_owned()))),
+            state,
+            asked,
+            used: used.filter(|_| "RSEFX".contains(state)),
         }
     }
-    lines.iter().map(|line| format!("   {line}\n")).collect()
+
+    fn write_torque_row(&self, text: &mut String, row: Row) {
+        let Row { id, name, queue, session, memory, state, .. } = row;
+        let JobView { owner, node_count, cores, .. } = row.job;
+        let (asked, used) = (or_missing(row.asked), or_missing(row.used));
+        let _ = write!(text, "{id:23} {owner:11.11} {queue:8.8} ");
+        if !self.args.disks {
+            let _ = write!(text, "{name:16.16} {session:>6} ");
+        }
+        let _ = write!(text, "{node_count:>5} {cores:>6} {memory:>9} {asked:>9} {state} {used:>9}");
+        if self.args.disks {
+            let _ = write!(text, " {MISSING:>5} {MISSING:>5} {MISSING:>5}");
+        }
+    }
+
+    /// Of the id, the user, the queue, the name, the session, the nodes and the cores.
+    fn openpbs_widths(&self) -> [usize; 7] {
+        if self.args.roomy { [30, 15, 15, 15, 8, 4, 5] } else { [15, 8, 8, 10, 6, 3, 3] }
+    }
+
+    fn write_openpbs_header(&self, text: &mut String) {
+        let titles = ["Job ID", "Username", "Queue", "Jobname", "SessID", "NDS", "TSK"];
+        let (mut names, mut rules) = (String::new(), String::new());
+        for (title, width) in titles.into_iter().zip(self.openpbs_widths()) {
+            let _ = write!(names, "{title:width$} ");
+            let _ = write!(rules, "{:-<width$} ", "");
+        }
+        let margin = " ".repeat(names.len());
+        if self.args.estimates {
+            let _ = writeln!(text, "{margin}               Est");
+        }
+        let last = if self.args.estimates { "Start" } else { "Elap" };
+        let _ = writeln!(
+            text,
+            "{margin}Req'd  Req'd   {last}\n{names}Memory Time  S Time\n{rules}------ ----- - -----"
+        );
+    }
+
+    fn write_openpbs_row(&self, text: &mut String, row: Row) {
+        let [
+            id_width,
+            user_width,
+            queue_width,
+            name_width,
+            session_width,
+            nodes_width,
+            cores_width,
+        ] = self.openpbs_widths();
+        let Row { id, name, queue, session, memory, state, .. } = row;
+        let JobView { owner, node_count, cores, .. } = row.job;
+        let (owner, queue) = (starred(owner, user_width), starred(&queue, queue_width));
+        let name = starred(&name, name_width);
+        let minutes = |time: Duration| format!("{:02}:{:02}", time.0 / 3600, time.0 / 60 % 60);
+        let asked = or_missing(row.asked.map(minutes));
+        let last = or_missing(match self.args.estimates {
+            true => jobs::estimated_start(row.job).map(|start| self.roughly(start)),
+            false => row.used.map(minutes),
+        });
+        let _ = write!(
+            text,
+            "{id:id_width$} {owner:user_width$} {queue:queue_width$} {name:name_width$} \
+             {session:>session_width$} {node_count:>nodes_width$} {cores:>cores_width$} \
+             {memory:>6} {asked:>5} {state} {last:>5}"
+        );
+    }
+
+    /// In five characters: the time today, else the weekday and hour, else the month or the year.
+    fn roughly(&self, time: Timestamp) -> String {
+        let (today, then) = (self.now().date(), self.now().time_zone().to_datetime(time));
+        if then.date() <= today {
+            then.strftime("%H:%M").to_string()
+        } else if then.date() < today.saturating_add(7.days()) {
+            format!("{:.2} {:02}", then.strftime("%a").to_string(), then.hour())
+        } else {
+            then.strftime(if then.year() == today.year() { "%b" } else { "%Y" }).to_string()
+        }
+    }
+
+    /// Adds lines to a row, broken before a `separator`, or with `-1` lengthens it.
+    fn write_below(&self, text: &mut String, value: &str, separator: char) {
+        let mut column = LINE_WIDTH;
+        if self.args.unbroken {
+            return text.extend(["   ", value]);
+        }
+        for (position, piece) in value.split(separator).enumerate() {
+            if column + 1 + piece.len() >= LINE_WIDTH {
+                *text += "\n   ";
+                column = 3;
+            }
+            text.extend((position > 0).then_some(separator));
+            *text += piece;
+            column += usize::from(position > 0) + piece.len();
+        }
+    }
 }
