@@ -90,11 +90,22 @@ fn an_agent_and_a_released_supervisor_understand_each_other() {
 #[test]
 fn the_schemas_take_the_objects_and_the_operator_the_ledger() {
     let pbs = Sandbox::start();
-    // As the operator, the only one who may write a status.
-    let kubectl =
-        "kubectl --as system:serviceaccount:kube-pbs:kube-pbs-operator --as-group system:masters";
+    let mut ledger = values("ledger.json").remove(0);
+    ledger["metadata"] = json!({"name": "kube-pbs-ledger", "namespace": "kube-pbs"});
+    pbs.write("ledger", ledger.to_string());
+    pbs.sh("kubectl replace -f ledger");
+    pbs.restart("operator");
+    assert_eq!(pbs.qsub("", "true"), ledger["data"]["nextJobNumber"]);
+    let now = pbs.sh("kubectl get configmap -n kube-pbs kube-pbs-ledger -o jsonpath={.data}");
+    let mut lasting = ledger["data"].take();
+    lasting.as_object_mut().unwrap().retain(|key, _| key.contains('.'));
+    assert_keeps(&lasting, &serde_json::from_str(&now).unwrap(), "ledger");
+
     pbs.apply("stand-in", json!({"script": "true"}));
     pbs.await_phase("stand-in", "Succeeded");
+    // Under the policy, only the operator may write a status.
+    pbs.sh("kubectl delete validatingadmissionpolicybinding kube-pbs");
+    pbs.until("kubectl patch pbsjob stand-in --subresource=status --dry-run=server --type=merge -p '{\"status\": {\"comment\": \"x\"}}'", "patched");
     for (name, old) in objects() {
         let (kind, mut object) = (old["kind"].as_str().unwrap(), old.clone());
         object["metadata"] = json!({"name": if kind == "PbsServer" { "pbs" } else { "stored" }});
@@ -114,19 +125,8 @@ fn the_schemas_take_the_objects_and_the_operator_the_ledger() {
             json!([{"op": "add", "path": "/status", "value": old["status"]}]).to_string(),
         );
         let taken = pbs.sh(&format!(
-            "{kubectl} patch {kind} {present} --subresource=status --dry-run=server --type=json --patch-file=patch -o jsonpath={{.status}}"
+            "kubectl patch {kind} {present} --subresource=status --dry-run=server --type=json --patch-file=patch -o jsonpath={{.status}}"
         ));
         assert_keeps(&old["status"], &serde_json::from_str(&taken).unwrap(), &name);
     }
-
-    let mut ledger = values("ledger.json").remove(0);
-    ledger["metadata"] = json!({"name": "kube-pbs-ledger", "namespace": "kube-pbs"});
-    pbs.write("ledger", ledger.to_string());
-    pbs.sh("kubectl delete pbsjob stand-in; kubectl replace -f ledger");
-    pbs.restart("operator");
-    assert_eq!(pbs.qsub("", "true"), ledger["data"]["nextJobNumber"]);
-    let now = pbs.sh("kubectl get configmap -n kube-pbs kube-pbs-ledger -o jsonpath={.data}");
-    let mut lasting = ledger["data"].take();
-    lasting.as_object_mut().unwrap().retain(|key, _| key.contains('.'));
-    assert_keeps(&lasting, &serde_json::from_str(&now).unwrap(), "ledger");
 }

@@ -32,7 +32,7 @@ fn unreachable(cause: impl std::fmt::Display) -> Refusal {
 
 fn refusal(error: kube::Error) -> Refusal {
     match error {
-        kube::Error::Api(status) => ErrorCode::Unauthorized.because(format!(
+        kube::Error::Api(status) if matches!(status.code, 401 | 403 | 404) => ErrorCode::Unauthorized.because(format!(
             "{}; this takes an administrator of the namespace that KUBE_PBS_NAMESPACE names",
             status.message
         )),
@@ -65,6 +65,7 @@ impl Accounts {
             + std::fmt::Debug,
     {
         (object["apiVersion"], object["kind"]) = (K::api_version(&()).into(), K::kind(&()).into());
+        object["metadata"] = json!({"name": name});
         let params = PatchParams::apply("kube-pbs-submit-host").force();
         self.api().patch(name, &params, &Patch::Apply(object)).await.map_err(refusal)
     }
