@@ -77,6 +77,8 @@ fn job_rules(schema: &mut Value) {
     schema["properties"]["status"]["properties"]["runs"]["items"] =
         json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
 
+    let amendments = &mut schema["properties"]["status"]["properties"]["amendments"];
+    *amendments = json!({"type": "object", "description": amendments["description"], "x-kubernetes-preserve-unknown-fields": true});
     let spec = &mut schema["properties"]["spec"];
     let fields = spec["properties"].as_object().into_iter().flat_map(|fields| fields.keys());
     let unchanged: Vec<_> = fields

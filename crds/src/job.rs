@@ -57,6 +57,12 @@ pub struct Submission {
     pub guest_of: Option<String>,
     /// The user's uid on the submit host; a node that disagrees refuses the job.
     pub uid: Option<u32>,
+    /// The user's primary group on the submit host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    /// The server's name at the time, if the site had chosen one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
     /// The command line of `qsub`.
     pub args: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

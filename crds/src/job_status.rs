@@ -1,7 +1,11 @@
 //! The status of a `PbsJob`: everything the operator must know about it after a restart.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
-use pbs_syntax::{IndexSet, JobId, NodeName, ResourceList, Slice, Usage};
+use pbs_syntax::{
+    Duration, Hold, HoldSet, IndexSet, JobId, JobOptions, NodeName, ResourceList, Slice, Usage,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +38,11 @@ pub enum Reason {
     NoQueue,
     QueueDisabled,
     QueueFull,
+    Routing,
     Dependency,
+    Hold,
+    ExecutionTime,
+    Suspended,
     SchedulingOff,
     QueueStopped,
     QueueLimit,
@@ -96,7 +104,7 @@ pub struct PbsJobStatus {
     /// How many times the job, or an element of the array, has been sent to nodes.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub attempts: u32,
-    /// How many of those attempts gave way to a pod after they had started.
+    /// How many of those attempts were ended after they had started, and queued again.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub preemptions: u32,
     /// Nodes and slots, such as `n1/0-7+n2/0-7`. The script runs on the first.
@@ -112,6 +120,10 @@ pub struct PbsJobStatus {
     pub runs: Vec<RunStatus>,
     /// The elements of an array.
     pub array: Option<ArrayStatus>,
+    /// What `qhold`, `qalter`, `qmove` and `qorder` have changed. It is kept here rather than in the
+    /// spec, so that applying the manifest again undoes none of it.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub amendments: Amendments,
     /// Term of office of the operator that wrote this status.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub term: u64,
@@ -120,7 +132,7 @@ pub struct PbsJobStatus {
 }
 
 #[serde_with::apply(Option => #[serde(skip_serializing_if = "Option::is_none")])]
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RunStatus {
     pub attempt: u32,
@@ -131,6 +143,74 @@ pub struct RunStatus {
     pub nodes: Vec<Placement>,
     /// Who cancelled the attempt, if it is being ended.
     pub cancelled: Option<String>,
+    /// Why it is being ended, if it is to be queued again.
+    pub requeued: Option<String>,
+    /// Seconds between SIGTERM and SIGKILL that `qdel -W` asked for.
+    pub kill_delay: Option<u32>,
+    /// Counts the times that it has been suspended, resumed or given other limits.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub course: u32,
+    pub suspension: Option<Suspension>,
+    /// Seconds that earlier suspensions lasted.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub paused_seconds: u64,
+}
+
+impl RunStatus {
+    pub fn new(
+        attempt: u32,
+        index: Option<u32>,
+        started_at: Timestamp,
+        nodes: Vec<Placement>,
+    ) -> Self {
+        Self { attempt, index, started_at, nodes, ..Self::default() }
+    }
+
+    /// Its walltime so far, which stands still while it is suspended.
+    pub fn elapsed(&self, now: Timestamp) -> Duration {
+        let until = self.suspension.as_ref().map_or(now, |suspension| suspension.since);
+        let seconds = until.duration_since(self.started_at).as_secs().max(0) as u64;
+        Duration(seconds.saturating_sub(self.paused_seconds))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Suspension {
+    pub since: Timestamp,
+    /// Who or what suspended it.
+    pub cause: String,
+    /// Whether it goes on as soon as its cores are free, or waits for `qsig -s resume`.
+    pub wants_to_resume: bool,
+}
+
+#[serde_with::apply(Option => #[serde(skip_serializing_if = "Option::is_none")])]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Amendments {
+    /// The elements under each kind of hold: `user`, `operator` or `system`. A plain job is element 0.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub holds: BTreeMap<Hold, IndexSet>,
+    /// Whether the spec's `hold` has been entered in `holds`.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub has_spec_hold: bool,
+    /// Options that replace the spec's, until the spec is changed.
+    pub options: Option<Box<JobOptions>>,
+    /// The name that it was given after it had started. Its files keep the old one.
+    pub shown_name: Option<String>,
+    /// The job waits where the job of this number would.
+    pub place: Option<u64>,
+    /// The last command that must not take effect twice.
+    pub last_command: Option<String>,
+}
+
+impl Amendments {
+    /// The holds on one element, or on any.
+    pub fn holds_on(&self, index: Option<u32>) -> HoldSet {
+        let holds =
+            self.holds.iter().filter(|(_, held)| index.is_none_or(|index| held.contains(index)));
+        HoldSet(holds.map(|(hold, _)| *hold).collect())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -21,7 +21,8 @@ pub use condition::Condition;
 pub use definitions::{definitions, to_yaml};
 pub use job::{EarlyStart, PbsJob, PbsJobSpec, Submission};
 pub use job_status::{
-    ArrayStatus, ElementFailure, PbsJobStatus, Phase, Placement, Reason, RunStatus,
+    Amendments, ArrayStatus, ElementFailure, PbsJobStatus, Phase, Placement, Reason, RunStatus,
+    Suspension,
 };
 pub use node::{IsolationKind, NodeFacts, PbsNode, PbsNodeSpec, PbsNodeStatus};
 pub use queue::{JobCounts, JobType, PbsQueue, PbsQueueSpec, PbsQueueStatus, QueueType};

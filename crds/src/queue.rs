@@ -109,6 +109,12 @@ pub enum JobType {
     JobArray,
 }
 
+impl PbsQueueSpec {
+    pub fn is_route(&self) -> bool {
+        self.queue_type == Some(QueueType::Route)
+    }
+}
+
 impl PbsQueue {
     /// The object name for a queue as old scripts spell it: `short_cpuQ` is `short-cpuq`.
     pub fn object_name(queue: &str) -> String {

@@ -208,7 +208,12 @@ pub(crate) fn parse_place(
 }
 
 /// Rewrites Torque's `-L tasks=2:lprocs=4` as the `select=` chunk that means the same.
-pub(crate) fn tasks_as_select(text: &str) -> Result<String, Refusal> {
+/// Also says whether each task wants a whole node.
+pub(crate) fn tasks_as_select(
+    text: &str,
+    warnings: &mut Vec<String>,
+) -> Result<(String, bool), Refusal> {
+    let mut is_exclusive = false;
     let mut items = text.split(':');
     let tasks = items.next().and_then(|first| first.strip_prefix("tasks=")).ok_or_else(|| {
         ErrorCode::Usage.because(format!("{text:?} must begin with tasks=, as in tasks=2:lprocs=4"))
@@ -216,16 +221,33 @@ pub(crate) fn tasks_as_select(text: &str) -> Result<String, Refusal> {
     let mut select = count("tasks", tasks, 1)?.to_string();
     for item in items {
         select += &match item.split_once('=').unwrap_or((item, "")) {
+            ("lprocs", "all") => {
+                is_exclusive = true;
+                continue;
+            }
             ("lprocs", cores) => format!(":ncpus={cores}:mpiprocs={cores}"),
             ("memory", size) => format!(":mem={size}"),
             ("gpus" | "feature", _) => format!(":{item}"),
-            ("usecores" | "allowthreads", "") => continue,
+            ("place", "node") => {
+                is_exclusive = true;
+                continue;
+            }
+            // A task's cores are always as close together as the node allows.
+            ("usecores" | "allowthreads" | "cph", "") | ("place", "core") => continue,
+            ("usethreads" | "cpt" | "place" | "swap" | "maxtpn" | "mics" | "gres", _) => {
+                warnings.push(format!("-L {item} has no effect"));
+                continue;
+            }
+            (mode, "") if GPU_MODES.contains(&mode) => {
+                warnings.push(format!("GPU mode {mode} has no effect"));
+                continue;
+            }
             _ => {
                 return Err(ErrorCode::Usage.because(format!(
-                    "{item:?} is not supported; use tasks, lprocs, memory, gpus and feature"
+                    "{item:?} is not part of -L, which takes tasks, lprocs, memory, gpus and feature"
                 )));
             }
         };
     }
-    Ok(select)
+    Ok((select, is_exclusive))
 }

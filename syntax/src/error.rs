@@ -40,12 +40,15 @@ pub enum ErrorCode {
     NodeUnreachable,
     TooManyForUser,
     TypeDisallowed,
+    /// Not a refusal: the request was carried out, and there is something that the caller should know.
+    Notice,
 }
 
 impl ErrorCode {
     /// Torque's number, and its text where the server rather than the command refuses.
     fn torque(self) -> (u16, Option<&'static str>) {
         match self {
+            Self::Notice => (0, None),
             Self::BadInput => (1, None),
             Self::Usage => (2, None),
             Self::BadVariableList | Self::BadWorkDir => (3, None),

@@ -30,7 +30,7 @@ pub mod torque_files;
 pub use array::ArrayRequest;
 pub use chunks::{Chunk, Spread};
 pub use date::read_date;
-pub use depend::{Dependency, Parent, Trigger};
+pub use depend::{Dependencies, Dependency, Parent, Quorum, Relation, Trigger};
 pub use directives::normalise_script;
 pub use duration::Duration;
 pub use error::{ErrorCode, Refusal};

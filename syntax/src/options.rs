@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ArrayRequest, Dependency, ErrorCode, QsubArgs, Refusal, Request, ResourceList, Scalar, Staging,
+    ArrayRequest, Dependencies, ErrorCode, QsubArgs, Refusal, Request, ResourceList, Scalar,
+    Staging,
 };
 
 /// The most that a job's script, environment and other settings may hold together.
@@ -60,8 +62,8 @@ pub struct JobOptions {
     /// lets ten run at once (`qsub -t`). The index is in `$PBS_ARRAYID`.
     pub array: Option<Scalar>,
     /// Jobs to wait for, such as `afterok:prepare` (`qsub -W depend=`). A job is named by its id,
-    /// or by its `metadata.name` in this namespace. The types are `after`, `afterok`, `afternotok`
-    /// and `afterany`.
+    /// or by its `metadata.name` in this namespace. The types are Torque's: `after`, `afterok`,
+    /// `afternotok`, `afterany`, their `before` and `array` forms, `on`, `synccount` and `syncwith`.
     pub depend: Option<String>,
     /// Set to true to keep the job from starting until `qrls`, or until this is removed (`qsub -h`).
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -138,7 +140,7 @@ pub struct JobOptions {
 pub struct Terms {
     pub request: Request,
     pub array: Option<ArrayRequest>,
-    pub dependencies: Vec<Dependency>,
+    pub dependencies: Dependencies,
     pub umask: u32,
     pub stage_in: Vec<Staging>,
     pub stage_out: Vec<Staging>,
@@ -160,6 +162,9 @@ impl JobOptions {
         for (name, value) in weaker.env {
             self.env.entry(name).or_insert(value);
         }
+        for (name, value) in weaker.binary_env {
+            self.binary_env.entry(name).or_insert(value);
+        }
         if self.args.is_empty() {
             self.args = weaker.args;
         }
@@ -170,6 +175,23 @@ impl JobOptions {
         self.depend = (!clauses.is_empty()).then(|| clauses.join(","));
     }
 
+    /// These options after `qalter` has set those of `changes`.
+    pub fn altered_by(mut self, mut changes: Self) -> Self {
+        self.depend.take_if(|_| changes.depend.is_some());
+        self.env.retain(|name, _| !changes.binary_env.contains_key(name));
+        self.binary_env.retain(|name, _| !changes.env.contains_key(name));
+        (changes.script, changes.command, changes.directive_prefix) =
+            (self.script.take(), std::mem::take(&mut self.command), self.directive_prefix.take());
+        changes.fill_from(self);
+        changes
+    }
+
+    /// The earliest start of a job that was created at `created_at`.
+    pub fn not_before(&self, created_at: Timestamp) -> Result<Option<Timestamp>, Refusal> {
+        let read = |date: &Scalar| crate::read_date(&date.0, &created_at.to_zoned(TimeZone::UTC));
+        self.execution_time.as_ref().map(read).transpose()
+    }
+
     /// These options with the directives of their own script beneath them.
     pub fn with_directives(mut self, warnings: &mut Vec<String>) -> Result<Self, Refusal> {
         self.script = self.script.as_deref().map(crate::normalise_script);
@@ -177,11 +199,19 @@ impl JobOptions {
         let directives = QsubArgs::from_script(script, self.directive_prefix.as_deref())?;
         warnings.extend(directives.warnings);
         // `qsub` has put the values in `env`; a manifest has no environment to take them from.
-        let unset = directives.exports.iter().filter(|name| !self.env.contains_key(*name));
+        let unset = directives
+            .exports
+            .iter()
+            .filter(|name| !self.env.contains_key(*name) && !self.binary_env.contains_key(*name));
         let all = (directives.export_all && self.env.is_empty()).then(|| "-V".to_owned());
         let asked = unset.map(|name| format!("-v {name}")).chain(all);
         warnings.extend(
             asked.map(|option| format!("{option} has no effect in a manifest; use spec.env")),
+        );
+        warnings.extend(
+            directives
+                .user
+                .map(|user| format!("-u {user} changes nothing: a job runs as its owner")),
         );
         self.fill_from(directives.options);
         Ok(self)
@@ -196,11 +226,18 @@ impl JobOptions {
     pub fn validate(&self, warnings: &mut Vec<String>) -> Result<Terms, Refusal> {
         self.check_payload()?;
         self.check_texts()?;
+        // 1972 is a leap year, so any day will do.
+        self.not_before(Timestamp::constant(2 * 365 * 86_400, 0))?;
         self.check_settings().map_err(|detail| ErrorCode::Usage.because(detail))?;
         Ok(Terms {
             request: Request::parse(&self.resources, warnings)?,
             array: self.array.as_ref().map(|array| array.0.parse()).transpose()?,
-            dependencies: self.depend.as_deref().map_or(Ok(Vec::new()), Dependency::parse_list)?,
+            dependencies: self
+                .depend
+                .as_deref()
+                .map(Dependencies::parse)
+                .transpose()?
+                .unwrap_or_default(),
             stage_in: self.stage_in.as_deref().map_or(Ok(Vec::new()), Staging::parse_list)?,
             stage_out: self.stage_out.as_deref().map_or(Ok(Vec::new()), Staging::parse_list)?,
             umask: self.umask.as_ref().map_or(Ok(0o077), |umask| read_umask(&umask.0))?,
@@ -221,8 +258,11 @@ impl JobOptions {
         if self.script.as_deref().is_some_and(|script| script.trim().is_empty()) {
             return bad("the script is empty; give it at least one command".to_owned());
         }
-        if let Some(name) =
-            self.env.keys().find(|name| name.is_empty() || name.contains(['=', '\0']))
+        if let Some(name) = self
+            .env
+            .keys()
+            .chain(self.binary_env.keys())
+            .find(|name| name.is_empty() || name.contains(['=', '\0']))
         {
             return bad(format!("{name:?} cannot be the name of a variable"));
         }

@@ -71,6 +71,8 @@ impl QsubArgs {
         self.exports.extend(directives.exports);
         self.quiet |= directives.quiet;
         self.block |= directives.block;
+        self.retry_seconds = self.retry_seconds.or(directives.retry_seconds);
+        self.user = self.user.take().or(directives.user);
     }
 
     /// Applies the options among `words` and returns the other words.
@@ -86,13 +88,18 @@ impl QsubArgs {
                 Arg::Short('x') => self.runs_operand = true,
                 Arg::Short('z') => self.quiet = true,
                 Arg::Short('n' | 'E') => self.options.resources.set("naccesspolicy", "singlejob"),
-                Arg::Short('f') => self.warnings.push("-f has no effect".to_owned()),
-                Arg::Short(
-                    option @ ('a' | 'b' | 'D' | 'G' | 'h' | 'i' | 'R' | 'T' | 'u' | 'X'),
-                ) => {
-                    return Err(usage(format!("option -{option} is not supported; remove it")));
+                Arg::Short('h') => self.options.hold = true,
+                Arg::Short('f') => {
+                    self.warn("-f: a job does not outlive the loss of one of its nodes")
                 }
-                Arg::Short(option) if "AcCdeFjJkKlLmMNopPqrStvwW".contains(option) => {
+                Arg::Short('D') => {
+                    return Err(usage("option -D is not supported: jobs cannot run in a chroot"));
+                }
+                Arg::Short('G') => {
+                    return Err(usage("option -G is not supported: it is for Windows"));
+                }
+                Arg::Short('X') => self.warn("-X: X11 is not forwarded"),
+                Arg::Short(option) if "aAbcCdeFijJkKlLmMNopPqrRStTuvwW".contains(option) => {
                     let value = parser.value().and_then(ValueExt::string).map_err(usage)?;
                     self.set(option, value)?;
                 }
@@ -100,6 +107,10 @@ impl QsubArgs {
             }
         }
         Ok(operands)
+    }
+
+    fn warn(&mut self, warning: impl ToString) {
+        self.warnings.push(warning.to_string());
     }
 
     fn set(&mut self, option: char, value: String) -> Result<(), Refusal> {
@@ -111,6 +122,20 @@ impl QsubArgs {
                 options.args = shlex::split(&value).ok_or_else(|| bad("close its quote"))?
             }
             (_, "") => return Err(bad("it is empty")),
+            ('a', _) => options.execution_time = Some(value.as_str().into()),
+            ('b', _) => self.retry_seconds = Some(value.parse().map_err(|_| bad("give seconds"))?),
+            ('u', _) => self.user = value.split(',').next().and_then(local_part),
+            ('i', _) if !value.parse().is_ok_and(|limit: u32| limit > 0) => {
+                return Err(bad("use 1 or more"));
+            }
+            // An array is one object however many of its elements wait, which is all that -i is for.
+            ('i', _) => {
+                self.warn(format!("-i {value}: elements that wait take no room, so all are shown"))
+            }
+            ('R', _) => self.warn(format!("-R {value}: output files are not removed")),
+            ('T', _) => self.warn(format!(
+                "-T {value}: the usual prologue and epilogue run, not prologue.{value}"
+            )),
             ('A', _) => options.account = Some(value),
             ('P', _) => options.project = Some(value),
             ('N', _) => options.job_name = Some(value),
@@ -138,8 +163,11 @@ impl QsubArgs {
             ('K', _) => options.kill_delay = Some(value.parse().map_err(|_| bad("give seconds"))?),
             ('l', _) => options.resources.read(&value),
             ('L', _) => {
-                let chunk =
-                    chunks::tasks_as_select(&value).map_err(|refusal| refusal.within("-L"))?;
+                let (chunk, is_exclusive) = chunks::tasks_as_select(&value, &mut self.warnings)
+                    .map_err(|refusal| refusal.within("-L"))?;
+                if is_exclusive {
+                    options.resources.set("place", "scatter:excl");
+                }
                 let earlier = options.resources.value("select").map(|select| format!("{select}+"));
                 options.resources.set("select", &(earlier.unwrap_or_default() + &chunk));
             }
@@ -185,6 +213,19 @@ impl QsubArgs {
                         .to_ascii_lowercase()
                         .parse()
                         .map_err(|_| illegal('W', item, "use true or false"))?
+                }
+                "job_array_request" => match &mut options.array {
+                    Some(ranges) if !item.contains('=') => ranges.0.extend([",", value]),
+                    array => *array = Some(value.into()),
+                },
+                "interactive" => options.interactive = value.starts_with(['t', 'T', 'y', 'Y', '1']),
+                "fault_tolerant" if value.starts_with(['f', 'F', 'n', 'N', '0']) => {}
+                name @ ("fault_tolerant"
+                | "job_radix"
+                | "sandbox"
+                | "run_count"
+                | "release_nodes_on_stageout") => {
+                    self.warn(format!("-W {name}={value} has no effect"))
                 }
                 "umask" => options.umask = Some(value.into()),
                 "x" => {

@@ -7,6 +7,7 @@ use pbs_syntax::{ErrorCode, NodeName, Refusal, RunId};
 use super::{
     State,
     admission::NO_POLICY,
+    entry::Submitter,
     job::{GUEST, Job},
 };
 
@@ -63,6 +64,18 @@ impl Rights<'_> {
 
     pub fn require(&self, right: fn(&Self, &Job) -> bool, job: &Job) -> Result<(), Refusal> {
         right(self, job).then_some(()).ok_or_else(not_permitted)
+    }
+
+    pub fn require_role(&self, least: Role) -> Result<(), Refusal> {
+        (self.role >= least).then_some(()).ok_or_else(not_permitted)
+    }
+
+    /// Says who had something `done` to a job, with their `message`.
+    pub fn on_request(&self, done: &str, message: Option<&str>) -> String {
+        let message = message.map(|text| {
+            format!(": {}", text[..text.floor_char_boundary(100)].replace(char::is_control, " "))
+        });
+        format!("{done} at request of {}{}", self.name(), message.unwrap_or_default())
     }
 
     pub fn name(&self) -> String {
@@ -137,16 +150,26 @@ impl State {
     pub(super) fn check_acls(
         &self,
         (name, queue): (&str, &PbsQueueSpec),
-        user: &str,
-        host: Option<&NodeName>,
+        Submitter { user, host, .. }: Submitter,
     ) -> Result<(), Refusal> {
-        let objection = if !admits(&self.settings.acl_users, user) {
+        let shuts_out = |list: &[String], is_on: Option<bool>, name: &str| {
+            is_on != Some(false) && !admits(list, name)
+        };
+        let (server, host_name) = (&self.settings, host.map_or("", NodeName::as_str));
+        let objection = if host.is_some()
+            && server.acl_host_enable == Some(true)
+            && !admits(&server.acl_hosts, host_name)
+        {
+            format!(
+                "host ACL rejected the submitting host: {host_name} is not in the server's aclHosts"
+            )
+        } else if shuts_out(&server.acl_users, server.acl_user_enable, user) {
             format!(
                 "user ACL rejected the submitting user: user {user} is not in the server's aclUsers"
             )
-        } else if !admits(&queue.acl_users, user) {
+        } else if shuts_out(&queue.acl_users, queue.acl_user_enable, user) {
             format!("user ACL rejected the submitting user: user {user}, queue {name}")
-        } else if !admits(&queue.acl_hosts, host.map_or("", NodeName::as_str)) {
+        } else if shuts_out(&queue.acl_hosts, queue.acl_host_enable, host_name) {
             format!(
                 "host ACL rejected the submitting host: queue {name} takes jobs only from qsub on {}",
                 queue.acl_hosts.join(", ")

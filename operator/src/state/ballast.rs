@@ -103,7 +103,9 @@ impl State {
             let mut cluster = self.cluster.stretched();
             pbs_scheduler::plan(
                 &mut cluster,
-                self.ready.values().filter_map(|uid| Some(((), self.jobs.get(uid)?.candidate()?))),
+                self.ready.values().filter_map(|uid| {
+                    Some(((), self.jobs.get(uid)?.candidate(self.settings.max_slot_limit)?))
+                }),
             );
             cluster
         });

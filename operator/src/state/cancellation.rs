@@ -1,76 +1,89 @@
 //! `qdel`.
 
-use pbs_protocol::{Cancel, Refusals};
-use pbs_syntax::{ErrorCode, IndexSet, JobId, Part, Refusal};
-use tokio::sync::oneshot;
-use uuid::Uuid;
+use pbs_crds::Role;
+use pbs_protocol::Cancel;
+use pbs_syntax::{ErrorCode, JobId, Refusal};
 
-use super::{Caller, State, access::Rights};
+use super::{
+    Caller, State,
+    access::Rights,
+    control::{Changes, Target, about},
+};
+
+const LONGEST_KILL_DELAY: u32 = 3600;
 
 impl State {
-    /// Returns the refusals, and what to wait for before the other cancellations are durable.
-    pub fn cancel_jobs(
-        &mut self,
-        caller: &Caller,
-        request: &Cancel,
-    ) -> (Refusals, Vec<oneshot::Receiver<()>>) {
-        let rights = match self.authorise(caller) {
+    pub fn cancel_jobs(&mut self, caller: &Caller, request: &Cancel) -> Changes {
+        let least = if request.purge { Role::Operator } else { Role::User };
+        let rights = match self
+            .authorise(caller)
+            .and_then(|rights| rights.require_role(least).map(|()| rights))
+        {
             Ok(rights) => rights,
             Err(refusal) => return (vec![refusal], Vec::new()),
         };
+        if request.kill_delay.is_some_and(|delay| delay > LONGEST_KILL_DELAY) {
+            let detail = format!("illegal -W value; use at most {LONGEST_KILL_DELAY} seconds");
+            return (vec![ErrorCode::Usage.because(detail)], Vec::new());
+        }
+        let named = |id: &JobId| {
+            let target = self.target(&rights, *id, request.indices.as_ref());
+            target
+                .and_then(|target| self.require_live(&target).map(|()| target))
+                .map_err(about(*id))
+        };
         let targets: Vec<_> = match &request.jobs {
-            Some(ids) => ids
-                .iter()
-                .map(|id| self.cancellable(&rights, *id, request.indices.as_ref()))
-                .collect(),
+            Some(ids) => ids.iter().map(named).collect(),
             None => {
                 let own = self
                     .unfinished
                     .values()
                     .filter(|uid| self.jobs.get(uid).is_some_and(|job| rights.may_end(job)));
-                own.map(|uid| Ok((*uid, None))).collect()
+                own.map(|uid| Ok(Target { uid: *uid, only: None })).collect()
             }
         };
-        let message = format!("deleted at request of {}", rights.name());
-        let (mut refusals, mut commits) = (Vec::new(), Vec::new());
+        let message = rights.on_request("deleted", request.message.as_deref());
+        let (mut refusals, mut notices, mut commits) = (Vec::new(), Vec::new(), Vec::new());
         for target in targets {
             match target {
                 Err(refusal) => refusals.push(refusal),
-                Ok((uid, only)) => {
-                    self.cancel(uid, only.as_ref(), &message);
-                    let (waiter, commit) = oneshot::channel();
-                    self.jobs.entry(uid).and_modify(|job| job.stored.waiters.push(waiter));
-                    self.queue_write(uid);
-                    commits.push(commit);
+                Ok(target) => {
+                    notices.extend(self.cancel_target(&rights, &target, request, &message));
+                    commits.push(self.commit(target.uid));
                 }
             }
         }
+        refusals.append(&mut notices);
         (refusals, commits)
     }
 
-    fn cancellable(
-        &self,
+    /// Returns a notice that names the nodes that cannot confirm it.
+    fn cancel_target(
+        &mut self,
         rights: &Rights,
-        id: JobId,
-        indices: Option<&IndexSet>,
-    ) -> Result<(Uuid, Option<IndexSet>), Refusal> {
-        let job = self.find(id).ok_or_else(|| ErrorCode::UnknownJob.because(id.to_string()))?;
-        let about = |refusal: Refusal| refusal.code.because(format!("{} {id}", refusal.detail));
-        rights.require(Rights::may_end, job).map_err(about)?;
-        let only = match (id.part, indices) {
-            (Part::Element(index), None) => Some(IndexSet::from_iter([index])),
-            (Part::Job | Part::Array, Some(indices)) if job.is_array() => Some(indices.clone()),
-            (_, Some(_)) => {
-                return Err(ErrorCode::BadInput
-                    .because(format!("-t needs a whole array, and {id} is not one")));
-            }
-            (_, None) => None,
-        };
-        let mut live = job.elements.queued.clone();
-        job.runs.values().for_each(|run| live.insert(run.status.index.unwrap_or(0)));
-        if only.as_ref().map_or(live.clone(), |only| only.intersection(&live)).is_empty() {
-            return Err(about(ErrorCode::BadState.because("invalid state for job - COMPLETE")));
+        target: &Target,
+        request: &Cancel,
+        message: &str,
+    ) -> Option<Refusal> {
+        let runs = self.runs_of(target);
+        let job = self.jobs.get_mut(&target.uid)?;
+        let (id, kill_delay) =
+            (job.id(), request.kill_delay.filter(|_| job.options.kill_delay.is_none()));
+        for run in &runs {
+            job.runs.entry(run.attempt).and_modify(|run| run.status.kill_delay = kill_delay);
         }
-        Ok((job.key.uid, only))
+        let silent = self.silent_nodes_of(&runs);
+        self.cancel(target.uid, target.only.as_ref(), message);
+        if request.purge {
+            runs.iter().for_each(|run| {
+                self.write_off(*run, &rights.on_request("purged", None), |_, _| true)
+            });
+        }
+        (!silent.is_empty()).then(|| {
+            ErrorCode::Notice.because(format!(
+                "{id} is deleted, but these nodes are down and have not confirmed it: {}; they end it when they return",
+                silent.join(", ")
+            ))
+        })
     }
 }

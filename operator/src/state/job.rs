@@ -4,17 +4,22 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use pbs_crds::{ArrayStatus, ElementFailure, JobCounts, PbsJob, Phase, Reason, Submission};
+use pbs_crds::{
+    Amendments, ArrayStatus, ElementFailure, JobCounts, PbsJob, PbsQueue, Phase, Reason, Submission,
+};
 use pbs_protocol::{JobContext, RunAs};
 use pbs_scheduler::Candidate;
 use pbs_syntax::{
-    IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, Terms, Usage,
+    IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, ServerName,
+    Terms, Usage,
 };
 
 use super::{
     ObjectKey, Rank,
     admission::{self, Secret, VOUCH_ANNOTATION},
+    entry::Submitter,
     guests::Guests,
+    quotas::Party,
     runs::Run,
     sync::Stored,
 };
@@ -59,7 +64,8 @@ impl Ending {
 #[derive(Default)]
 pub struct Listing {
     pub rank: Option<Rank>,
-    pub counts: Option<(String, JobCounts)>,
+    pub counts: Option<(Party, JobCounts)>,
+    pub wakes_at: Option<Timestamp>,
 }
 
 pub struct Job {
@@ -67,13 +73,23 @@ pub struct Job {
     pub generation: i64,
     pub created_at: Timestamp,
     pub number: JobNumber,
+    pub server: ServerName,
     /// `None` for the namespace's guest.
     pub user: Option<String>,
     pub submission: Option<Submission>,
     /// The word with which a manager has vouched for the job.
     pub vouched_under: Option<String>,
-    /// Stored with the job once it is admitted, to show that this very spec was.
+    /// The operator's signature on the spec.
+    pub spec_seal: String,
+    /// Stored with the job once it is admitted, to show that this very spec was, with these amendments.
     pub seal: String,
+    pub amendments: Amendments,
+    /// Whether the checks that are needed only once are still to be made.
+    pub has_new_dependencies: bool,
+    /// Its earliest start, until that has come.
+    pub not_before: Option<Timestamp>,
+    /// What it counts for against the budget of stored bytes.
+    pub bytes: usize,
 
     /// With directives applied, and once the job is in a queue, that queue's name and defaults.
     pub options: Arc<JobOptions>,
@@ -91,9 +107,10 @@ pub struct Job {
     pub runs: BTreeMap<u32, Run>,
     pub attempts: u32,
     pub preemptions: u32,
-    /// Why a node last turned the job down, and how many prologues in a row have.
+    /// Why the job was last queued again.
     pub setback: Option<String>,
-    pub failed_prologues: BTreeMap<Option<u32>, u32>,
+    /// For each element, how many attempts in a row have failed in a prologue or been lost.
+    pub mishaps: BTreeMap<Option<u32>, u32>,
     /// Whether a script of the job is known to have started.
     pub has_begun: bool,
     pub started_at: Option<Timestamp>,
@@ -115,7 +132,7 @@ impl Job {
     pub fn from_object(
         key: ObjectKey,
         object: PbsJob,
-        number: JobNumber,
+        (number, server): (JobNumber, ServerName),
         secret: &Secret,
         now: Timestamp,
     ) -> Self {
@@ -123,11 +140,22 @@ impl Job {
         let generation = object.metadata.generation.unwrap_or(0);
         let stored = Stored::of(&object);
         let status = stored.status.clone();
+        // An edited job goes through admission again, unless it has started and only `cancel` can differ.
+        let is_current = status.observed_generation == generation || stored.is_frozen();
+        let mut amendments = status.amendments;
+        amendments.options.take_if(|_| !is_current);
+        let spec_seal = secret.sign(&(key.uid, &object.spec.user, &object.spec.options));
         let mut job = Self {
+            server,
+            seal: secret.seal(&spec_seal, &amendments),
+            spec_seal,
+            amendments,
+            not_before: None,
+            has_new_dependencies: false,
+            bytes: object.spec.options.size(),
             generation,
             created_at: object.creation_timestamp().map_or(now, |time| time.0),
             number,
-            seal: secret.sign(&(key.uid, &object.spec.user, &object.spec.options)),
             vouched_under: object.annotations().get(VOUCH_ANNOTATION).cloned(),
             // A grant for `guest` must not reach a Unix user of that name.
             user: object.spec.user.filter(|user| user != GUEST || submission.is_some()),
@@ -146,7 +174,7 @@ impl Job {
             attempts: status.attempts,
             preemptions: status.preemptions,
             setback: None,
-            failed_prologues: BTreeMap::new(),
+            mishaps: BTreeMap::new(),
             has_begun: status.usage.is_some(),
             started_at: status.started_at,
             exec_host: status.exec_host,
@@ -167,9 +195,12 @@ impl Job {
             key,
         };
 
-        // An edited job goes through admission again, unless it has started and only `cancel` can differ.
-        let is_current = status.observed_generation == generation || job.stored.is_frozen();
+        // Options from a status that the operator did not sign are nobody's.
+        if job.amendments.options.is_some() && status.seal.as_ref() != Some(&job.seal) {
+            (job.amendments.options, job.seal) = (None, job.spec_seal.clone());
+        }
         let mut result = job.read_options(object.spec.options);
+        job.follow_spec_hold();
         // Without the policy, a status can be forged. An early start has none yet, and is the operator's own.
         let is_admitted = status.seal.as_ref() == Some(&job.seal)
             || status.id.is_none() && job.submission.is_some();
@@ -203,9 +234,14 @@ impl Job {
         });
         let mut options = written.with_directives(&mut self.warnings)?;
         options.job_name = options.job_name.or_else(name);
+        if let Some(changes) = &self.amendments.options {
+            self.bytes += changes.size();
+            options = options.altered_by((**changes).clone());
+        }
         let terms = options.validate(&mut self.warnings);
         self.options = Arc::new(options);
         self.terms = Some(terms?);
+        self.not_before = self.options.not_before(self.created_at)?;
         Ok(())
     }
 
@@ -230,7 +266,7 @@ impl Job {
         JobId {
             number: self.number,
             part: if self.is_array() { Part::Array } else { Part::Job },
-            server: pbs_syntax::ServerName::or_default(""),
+            server: self.server,
         }
     }
 
@@ -240,6 +276,47 @@ impl Job {
 
     pub fn owner(&self) -> &str {
         self.user.as_deref().unwrap_or(GUEST)
+    }
+
+    /// Only a submit host can say which group a user is in. Elsewhere it is taken to have their name.
+    pub fn group(&self) -> &str {
+        let primary = self.submission.as_ref().and_then(|submission| submission.group.as_deref());
+        self.options.group.as_deref().or(primary).unwrap_or(self.owner())
+    }
+
+    pub fn has_owner_of(&self, other: &Self) -> bool {
+        self.user == other.user
+            && (self.user.is_some() || self.guest_namespace() == other.guest_namespace())
+    }
+
+    pub fn submitter(&self) -> Submitter<'_> {
+        let host = self.submission.as_ref().and_then(|submission| submission.host.as_ref());
+        Submitter { user: self.owner(), group: self.group(), host }
+    }
+
+    /// The queue that it is in, or the route queue that has yet to pass it on.
+    pub fn listed_queue(&self) -> Option<String> {
+        let is_routing =
+            self.obstacle.as_ref().is_some_and(|remark| remark.reason == Reason::Routing);
+        let route =
+            || self.options.queue.as_deref().filter(|_| is_routing).map(PbsQueue::object_name);
+        self.queue.clone().or_else(route)
+    }
+
+    /// Where it stands among jobs of equal priority.
+    pub fn place(&self) -> JobNumber {
+        self.amendments.place.map_or(self.number, JobNumber)
+    }
+
+    pub fn is_rerunnable(&self) -> bool {
+        self.options.rerunnable != Some(false) && !self.options.interactive
+    }
+
+    /// The elements that have not ended.
+    pub fn live_elements(&self) -> IndexSet {
+        let mut live = self.elements.queued.clone();
+        self.runs.values().for_each(|run| live.insert(run.element()));
+        live
     }
 
     pub fn guest_namespace(&self) -> &str {
@@ -276,28 +353,33 @@ impl Job {
     }
 
     /// What the scheduler is offered, if any of the job is free to start.
-    pub fn candidate(&self) -> Option<Candidate<'_>> {
+    pub fn candidate(&self, most_slots: Option<u32>) -> Option<Candidate<'_>> {
         let (queue, terms, _) = (self.queue.as_ref()?, self.terms.as_ref()?, self.eligible_at?);
-        let limit =
-            terms.array.as_ref().and_then(|array| array.slot_limit).map_or(u64::MAX, u64::from);
+        let limit = terms
+            .array
+            .as_ref()
+            .and_then(|array| array.slot_limit)
+            .into_iter()
+            .chain(most_slots)
+            .min()
+            .map_or(u64::MAX, u64::from);
         let room = limit
             .min((MOST_SLICES / terms.request.node_count()).max(1))
             .saturating_sub(self.runs.len() as u64);
-        let queued = self.elements.queued.len();
-        (queued > 0 && self.stored.parked_until.is_none()).then_some(Candidate {
-            queue,
-            request: &terms.request,
-            copies: queued.min(room),
-        })
+        let queued = self.unheld().len();
+        (queued > 0 && self.not_before.is_none() && self.stored.parked_until.is_none())
+            .then_some(Candidate { queue, request: &terms.request, copies: queued.min(room) })
     }
 
     pub fn counts(&self) -> JobCounts {
         let (waiting, running) = (self.elements.queued.len(), self.runs.len() as u64);
-        let held = if self.eligible_at.is_none() { waiting } else { 0 };
+        let is_dependent = self.queue.is_some() && self.eligible_at.is_none();
+        let free = if is_dependent { 0 } else { self.unheld().len() };
+        let early = if self.not_before.is_some() { free } else { 0 };
         JobCounts {
-            queued: waiting - held,
-            held,
-            waiting: 0,
+            queued: free - early,
+            held: waiting - free,
+            waiting: early,
             running,
             completed: self.indices().len().saturating_sub(waiting + running),
         }
@@ -318,6 +400,19 @@ impl Job {
         }
         self.dropped.push((dropped, ending.clone()));
         self.end_if_done(ending);
+    }
+
+    /// Puts elements that have ended back among those that wait.
+    pub fn revive(&mut self, ended: &IndexSet) {
+        let elements = &mut self.elements;
+        let unsuccessful = ended.intersection(&elements.failed).len()
+            + ended.intersection(&elements.cancelled).len();
+        elements.succeeded = elements.succeeded.saturating_sub(ended.len() - unsuccessful);
+        elements.failed.remove_all(ended);
+        elements.cancelled.remove_all(ended);
+        elements.failures.retain(|failure| !ended.contains(failure.index));
+        elements.queued.add_all(ended);
+        self.preemptions += u32::from(!ended.is_empty());
     }
 
     /// Records how the run of one element ended.
@@ -365,6 +460,7 @@ impl Job {
                 format!("{tally}; element {}: {}", first.index, first.comment),
                 first.exit_status,
             ),
+            None if !failed.is_empty() => summary(Reason::ElementsFailed, tally, None),
             None if cancelled.is_empty() => summary(Reason::Completed, tally, Some(0)),
             None => summary(Reason::Cancelled, tally, None),
         });

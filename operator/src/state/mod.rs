@@ -6,22 +6,28 @@
 mod access;
 pub mod accounting;
 mod admission;
+mod alteration;
 mod ballast;
 mod cancellation;
 pub mod configuration;
 mod control;
 mod dependencies;
+mod entry;
 mod files;
 mod guests;
+mod holds;
 mod job;
+mod lost;
 mod mail;
 mod nodes;
 pub mod overview;
 mod pods;
+mod quotas;
 mod retention;
 mod runs;
 mod sharing;
 mod status;
+mod steering;
 mod submission;
 mod summaries;
 mod sync;
@@ -48,7 +54,7 @@ use pbs_crds::{
     PbsServerStatus,
 };
 use pbs_scheduler::Cluster;
-use pbs_syntax::{JobNumber, NodeName};
+use pbs_syntax::{JobNumber, NodeName, ServerName};
 pub use pods::{NODE_ANNOTATION, Requests};
 pub use sync::{ObjectKey, WriteResult};
 pub use templates::DEDICATED_TAINT;
@@ -99,7 +105,7 @@ pub enum Effect {
 }
 
 /// Queue priority, job priority, arrival.
-type Rank = (Reverse<i32>, Reverse<i32>, JobNumber);
+type Rank = (Reverse<i32>, Reverse<i32>, JobNumber, JobNumber);
 
 #[derive(Default)]
 pub struct State {
@@ -135,7 +141,12 @@ pub struct State {
     ready: BTreeMap<Rank, Uuid>,
     /// Jobs that no queue has let in yet.
     outside: BTreeSet<Uuid>,
+    /// Jobs whose earliest start has not come.
+    sleepers: BTreeSet<(Timestamp, Uuid)>,
+    /// Runs that have been cancelled, and when.
+    stopping: VecDeque<(Timestamp, pbs_syntax::RunId)>,
     counts: HashMap<String, JobCounts>,
+    tally: quotas::Tally,
     dependents: dependencies::Dependents,
     /// The `qsub` jobs being created, by object name.
     creating: HashMap<String, submission::Creation>,
@@ -215,10 +226,12 @@ impl State {
     /// The work that can wait: reasons, summaries and pruning. Call it a few times a second.
     pub fn tick(&mut self) {
         self.resume_nodes();
+        self.wake_due_jobs();
         // Ballast lingers, and is tried again, by the clock.
         self.should_schedule |= self.nodes.values().any(NodeEntry::has_ballast_in_motion)
             || !self.sharing.waiting.is_empty();
         if self.has_heard_from_nodes() {
+            self.review_silent_nodes();
             self.review_reasons();
             self.write_summaries();
         }
@@ -235,9 +248,16 @@ impl State {
         JobNumber(self.numbers.next - 1)
     }
 
+    fn server_name(&self) -> ServerName {
+        ServerName::or_default(self.settings.server_name.as_deref().unwrap_or_default())
+    }
+
     pub fn set_server(&mut self, server: Option<PbsServer>) {
         self.settings = server.as_ref().map(|server| server.spec.clone()).unwrap_or_default();
         self.server = server;
+        self.numbers.next =
+            self.numbers.next.max(self.settings.next_job_number.unwrap_or(0).into());
+        self.touched.extend(self.ready.iter().map(|((.., number), uid)| (*number, *uid)));
         self.cluster.scheduling = self.settings.scheduling;
         self.nodes
             .keys()
@@ -283,6 +303,7 @@ impl State {
         while let Some((_, uid)) = self.touched.pop_first() {
             self.admit(uid);
             self.check_dependencies(uid);
+            self.check_time(uid);
             self.reindex(uid);
         }
     }
@@ -295,30 +316,41 @@ impl State {
             .as_ref()
             .and_then(|name| self.queues.get(name))
             .map_or(0, |queue| queue.spec.priority);
-        let rank =
-            (Reverse(queue_priority), Reverse(job.options.priority.unwrap_or(0)), job.number);
+        let rank = (
+            Reverse(queue_priority),
+            Reverse(job.options.priority.unwrap_or(0)),
+            job.place(),
+            job.number,
+        );
         let listing = job::Listing {
-            rank: job.candidate().map(|_| rank),
-            counts: job.queue.clone().map(|queue| (queue, job.counts())),
+            rank: job.candidate(None).map(|_| rank),
+            counts: job.listed_queue().map(|queue| (job.party(&queue), job.counts())),
+            wakes_at: job.not_before.filter(|_| job.ending.is_none()),
         };
         let (number, is_over, is_outside) = (job.number, job.ending.is_some(), job.queue.is_none());
         let before = job.listing.counts.as_ref().map_or(0, |(_, counts)| counts.unfinished());
-        let has_made_room = job.counts().unfinished() < before;
-
+        let party =
+            |listing: &job::Listing| listing.counts.as_ref().map(|(party, _)| party.clone());
+        let has_made_room = job.counts().unfinished() < before
+            || before > 0 && party(&listing) != party(&job.listing);
         self.unlist(uid);
         if let Some(rank) = listing.rank {
             self.ready.insert(rank, uid);
             self.should_schedule = true;
         }
-        if let Some((queue, counts)) = &listing.counts {
-            self.counts.entry(queue.clone()).or_default().combine(counts, u64::saturating_add);
+        if let Some((party, counts)) = &listing.counts {
+            self.counts
+                .entry(party.queue.clone())
+                .or_default()
+                .combine(counts, u64::saturating_add);
+            self.tally.add(party, counts.unfinished());
         }
+        self.sleepers.extend(listing.wakes_at.map(|time| (time, uid)));
         if !is_over {
             self.unfinished.insert(number, uid);
             self.outside.extend(is_outside.then_some(uid));
         }
-        if has_made_room && self.queues.values().any(|queue| queue.spec.caps.max_queuable.is_some())
-        {
+        if has_made_room && !self.outside.is_empty() {
             self.reconsider_outside();
         }
         let Some(job) = self.jobs.get_mut(&uid) else { return };
@@ -335,8 +367,12 @@ impl State {
         if let Some(rank) = listing.rank {
             self.ready.remove(&rank);
         }
-        if let Some((queue, counts)) = listing.counts {
-            self.counts.entry(queue).or_default().combine(&counts, u64::saturating_sub);
+        if let Some((party, counts)) = listing.counts {
+            self.tally.take(&party, counts.unfinished());
+            self.counts.entry(party.queue).or_default().combine(&counts, u64::saturating_sub);
+        }
+        if let Some(time) = listing.wakes_at {
+            self.sleepers.remove(&(time, uid));
         }
         self.unfinished.remove(&job.number);
         self.outside.remove(&uid);

@@ -31,6 +31,8 @@ pub struct NodeEntry {
     /// Why the node offers nothing, if its settings are the cause.
     pub problem: Option<String>,
     pub connection: Option<Connection>,
+    /// When its connection ended, if that was in this term.
+    pub silent_since: Option<Timestamp>,
     pub facts: Option<NodeFacts>,
     pub incarnation: String,
     pub is_shared: bool,
@@ -106,12 +108,15 @@ impl NodeEntry {
         let is_marked = self.object.as_ref().is_some_and(|object| object.spec.offline);
         is_marked
             || self.problem.is_some()
-            || self.machine.as_ref().is_some_and(|machine| machine.is_cordoned)
+            || self
+                .machine
+                .as_ref()
+                .is_some_and(|machine| machine.is_cordoned || machine.is_out_of_service())
     }
 }
 
 pub fn deleted() -> Stop {
-    Stop { kill_delay: None, cause: Cause::Cancelled, message: "its PbsJob was deleted".to_owned() }
+    Stop::new(Cause::Cancelled, "its PbsJob was deleted")
 }
 
 impl State {
@@ -263,6 +268,12 @@ impl State {
                     format!("{name} restarted or lost its records, so the job's result is unknown"),
                 ),
             };
+            if let Some(run) =
+                self.jobs.get_mut(&id.job).and_then(|job| job.runs.get_mut(&id.attempt))
+            {
+                run.may_have_finished |= run.nodes_at_work().next() == Some(name)
+                    && run.node_names().next() == Some(name);
+            }
             self.run_changed(name, id, RunState::Ended(outcome));
         }
         for run in hello.runs {
@@ -272,7 +283,16 @@ impl State {
                 .get_mut(&run.id.job)
                 .map(|job| job.runs.get_mut(&run.id.attempt).and_then(|known| known.peer_mut(name)))
             {
-                Some(Some(peer)) => (peer.told_to_start, peer.told_to_stop) = (false, false),
+                Some(Some(peer)) if !matches!(peer.state, RunState::Ended(_)) => {
+                    (peer.told_to_start, peer.told_to_stop, peer.told_course) = (false, false, 0)
+                }
+                Some(_) if is_live => {
+                    let stop = Stop::new(
+                        Cause::Cancelled,
+                        "it was deleted or queued again while this node was down",
+                    );
+                    self.send(name, Order::Stop(run.id, stop));
+                }
                 None if is_live => _ = self.send(name, Order::Stop(run.id, deleted())),
                 _ => {}
             }
@@ -324,7 +344,8 @@ impl State {
     /// The node's jobs stay as they are: silence proves nothing.
     pub fn node_disconnected(&mut self, name: &NodeName, connection: &Connection) {
         if self.is_current(name, connection) {
-            self.nodes.entry(name.clone()).or_default().connection = None;
+            let node = self.nodes.entry(name.clone()).or_default();
+            (node.connection, node.silent_since) = (None, Some(self.now));
             self.warn_about_node(name, "NodeDown", "the node agent is no longer connected");
             self.update_node(name);
         }

@@ -34,7 +34,7 @@ struct Holdings {
 }
 
 fn bytes_of(job: &Job) -> usize {
-    job.options.size() + OVERHEAD
+    job.bytes + OVERHEAD
 }
 
 impl Retention {

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use pbs_crds::{Placement, Reason, RunStatus};
 use pbs_protocol::{Launch, Order, RunTerms};
 use pbs_syntax::{
-    Cause, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage, exec_host,
+    Cause, Course, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage,
+    exec_host,
 };
 use uuid::Uuid;
 
@@ -17,6 +18,8 @@ use super::{
 
 const DEFAULT_KILL_DELAY: u32 = 2;
 const PROLOGUE_TRIES: u32 = 3;
+/// A job that brings nodes down must not go on to bring them all down.
+const MOST_LOSSES: u32 = 5;
 /// Enough to find any element's output on a cluster with a shared file system, or a small one.
 const MOST_OUTPUT_HOSTS: usize = 256;
 
@@ -27,6 +30,12 @@ pub struct Run {
     pub peers: Option<Vec<Peer>>,
     /// Why the operator ends it, other than for a cancellation.
     order: Option<Stop>,
+    /// The last course that is in the stored status, and so may be sent.
+    pub stored_course: u32,
+    /// The nodes on which it is taken for over without their word.
+    pub unconfirmed: Vec<NodeName>,
+    /// Its first node has no record of it, so nothing shows that it did not run to its end.
+    pub may_have_finished: bool,
 }
 
 #[derive(Clone)]
@@ -35,17 +44,43 @@ pub struct Peer {
     /// Whether these orders have gone out on the node's present connection.
     pub told_to_start: bool,
     pub told_to_stop: bool,
+    pub told_course: u32,
 }
 
 impl Run {
     /// A run that is in the stored status, and so may be anywhere in its life.
     pub fn resumed(status: RunStatus) -> Self {
-        let peers =
-            vec![
-                Peer { state: RunState::Preparing, told_to_start: false, told_to_stop: false };
-                status.nodes.len()
-            ];
-        Self { status, peers: Some(peers), order: None }
+        let peers = vec![
+            Peer {
+                state: RunState::Preparing,
+                told_to_start: false,
+                told_to_stop: false,
+                told_course: 0
+            };
+            status.nodes.len()
+        ];
+        Self { peers: Some(peers), stored_course: status.course, ..Self::booked(status) }
+    }
+
+    fn booked(status: RunStatus) -> Self {
+        Self {
+            status,
+            peers: None,
+            order: None,
+            stored_course: 0,
+            unconfirmed: Vec::new(),
+            may_have_finished: false,
+        }
+    }
+
+    pub fn element(&self) -> u32 {
+        self.status.index.unwrap_or(0)
+    }
+
+    /// The nodes that have been sent the run, and on which it is not over.
+    pub fn nodes_at_work(&self) -> impl Iterator<Item = &NodeName> {
+        let peers = self.node_names().zip(self.peers.iter().flatten());
+        peers.filter(|(_, peer)| !matches!(peer.state, RunState::Ended(_))).map(|(node, _)| node)
     }
 
     pub fn node_names(&self) -> impl Iterator<Item = &NodeName> {
@@ -87,22 +122,22 @@ impl Run {
 
     /// A run is on all its nodes or on none, so its end on one ends it on the others.
     pub fn reason_to_stop(&self) -> Option<Stop> {
-        let cancelled = self.status.cancelled.clone().map(|message| Stop {
-            kill_delay: None,
-            cause: Cause::Cancelled,
-            message,
+        let RunStatus { cancelled, requeued, kill_delay, .. } = &self.status;
+        let cancelled = cancelled.as_ref().map(|message| Stop {
+            kill_delay: *kill_delay,
+            ..Stop::new(Cause::Cancelled, message)
         });
-        cancelled.or(self.order.clone()).or_else(|| {
+        let requeued = || requeued.as_ref().map(|message| Stop::new(Cause::Preempted, message));
+        cancelled.or(self.order.clone()).or_else(requeued).or_else(|| {
             let (node, outcome) = self.outcomes().next()?;
             Some(match outcome.cause {
                 cause @ (Cause::Memory | Cause::CpuTime | Cause::Walltime) => {
-                    Stop { kill_delay: None, cause, message: outcome.message.clone() }
+                    Stop::new(cause, &outcome.message)
                 }
-                _ => Stop {
-                    kill_delay: None,
-                    cause: Cause::Lost,
-                    message: format!("the job lost its place on {node}: {}", outcome.message),
-                },
+                _ => Stop::new(
+                    Cause::Lost,
+                    format!("the job lost its place on {node}: {}", outcome.message),
+                ),
             })
         })
     }
@@ -113,7 +148,8 @@ impl Run {
         let mut outcomes = self.outcomes().map(|(_, outcome)| outcome);
         let outcome = match (first.cause, &self.status.cancelled) {
             (Cause::Preempted, None) if is_rerunnable => return None,
-            (Cause::NotStarted | Cause::Preempted, Some(message)) => {
+            (Cause::Lost, None) if is_rerunnable && !self.may_have_finished => return None,
+            (Cause::NotStarted | Cause::Preempted | Cause::Lost, Some(message)) => {
                 &Outcome::new(Cause::Cancelled, message)
             }
             (Cause::NotStarted, None) => {
@@ -125,7 +161,11 @@ impl Run {
             }
             _ => first,
         };
-        let ending = Ending::of(outcome, now);
+        let mut ending = Ending::of(outcome, now);
+        if !self.unconfirmed.is_empty() {
+            let names: Vec<_> = self.unconfirmed.iter().map(NodeName::as_str).collect();
+            ending.remark.comment.extend(["; not confirmed by ", &names.join(", ")]);
+        }
         Some(Ending { at: ending.at.max(self.status.started_at), ..ending })
     }
 }
@@ -162,8 +202,12 @@ impl Ending {
 impl Job {
     /// Puts a run's element back among those that wait.
     pub fn requeue(&mut self, run: &Run) {
-        self.elements.queued.insert(run.status.index.unwrap_or(0));
-        if run.outcomes().next().is_some_and(|(_, first)| first.cause == Cause::Preempted) {
+        self.elements.queued.insert(run.element());
+        if run
+            .outcomes()
+            .next()
+            .is_some_and(|(_, first)| matches!(first.cause, Cause::Preempted | Cause::Lost))
+        {
             self.preemptions += 1;
             self.account_for(run);
         }
@@ -186,8 +230,9 @@ impl State {
         for (name, queue) in &mut self.cluster.queues {
             queue.running = self.counts.get(name).map_or(0, |counts| counts.running);
         }
-        let candidates =
-            self.ready.values().filter_map(|uid| Some((*uid, self.jobs.get(uid)?.candidate()?)));
+        let candidates = self.ready.values().filter_map(|uid| {
+            Some((*uid, self.jobs.get(uid)?.candidate(self.settings.max_slot_limit)?))
+        });
         for (uid, slices) in pbs_scheduler::plan(&mut self.cluster, candidates) {
             self.book(uid, slices);
         }
@@ -203,7 +248,7 @@ impl State {
     fn book(&mut self, uid: Uuid, slices: Vec<Slice>) {
         let nodes: Vec<_> = slices.iter().map(|slice| self.placement(slice.clone())).collect();
         let Some(job) = self.jobs.get_mut(&uid) else { return };
-        let Some(index) = job.elements.queued.first() else { return };
+        let Some(index) = job.unheld().first() else { return };
         job.elements.queued.remove(index);
         job.attempts += 1;
         job.started_at.get_or_insert(self.now);
@@ -213,9 +258,8 @@ impl State {
             self.nodes.entry(slice.node.clone()).or_default().holds.insert(id, slice.clone());
         }
         let index = job.is_array().then_some(index);
-        let status =
-            RunStatus { attempt: id.attempt, index, started_at: self.now, nodes, cancelled: None };
-        job.runs.insert(id.attempt, Run { status, peers: None, order: None });
+        job.runs
+            .insert(id.attempt, Run::booked(RunStatus::new(id.attempt, index, self.now, nodes)));
         job.must_write = true;
         self.overview.run_booked(job, self.now);
         self.touch(uid);
@@ -225,7 +269,7 @@ impl State {
     pub(super) fn launch(&mut self, id: RunId) {
         let Some(job) = self.jobs.get_mut(&id.job) else { return };
         let Some(run) = job.runs.get_mut(&id.attempt) else { return };
-        *run = Run::resumed(run.status.clone());
+        *run = Run { stored_course: 0, ..Run::resumed(run.status.clone()) };
         let status = run.status.clone();
         let Some(terms) = &job.terms else { return };
 
@@ -243,7 +287,10 @@ impl State {
             threads: terms.request.chunks[0].threads,
         });
         let context = job.context(status.index, &self.settings.system_users, &self.guests);
-        let acl_groups = queue.map(|queue| queue.spec.acl_groups.clone()).unwrap_or_default();
+        let acl_groups = queue
+            .filter(|queue| queue.spec.acl_group_enable != Some(false))
+            .map(|queue| queue.spec.acl_groups.clone())
+            .unwrap_or_default();
         let secret = self.secret.sign(&("tasks", id));
 
         let send = |(position, Placement { slice, incarnation }): (usize, &Placement)| {
@@ -254,10 +301,11 @@ impl State {
                     Outcome::new(Cause::LaunchFailed, "the namespace of the job's guest is gone"),
                 ));
             };
-            let node = self
-                .nodes
-                .get(name)
-                .filter(|node| status.cancelled.is_none() && node.incarnation == *incarnation);
+            let node = self.nodes.get(name).filter(|node| {
+                status.cancelled.is_none()
+                    && status.requeued.is_none()
+                    && node.incarnation == *incarnation
+            });
             let is_sent = node.is_some_and(|node| {
                 let setup = node.setup(&self.settings.shared_paths, terms.slices.len() == 1);
                 let (slice, acl_groups, secret, terms) =
@@ -320,7 +368,7 @@ impl State {
     }
 
     /// Gives whatever order the run's nodes now need, or concludes it.
-    fn advance(&mut self, id: RunId) {
+    pub(super) fn advance(&mut self, id: RunId) {
         let Some(job) = self.jobs.get_mut(&id.job) else { return };
         let Some(run) = job.runs.get_mut(&id.attempt) else { return };
         if run.outcomes().count() == run.status.nodes.len() {
@@ -334,12 +382,19 @@ impl State {
             .and_then(|terms| terms.request.limits.cpu_time)
             .filter(|limit| used >= *limit)
         {
-            run.order.get_or_insert(Stop {
-                kill_delay: None,
-                cause: Cause::CpuTime,
-                message: format!("cput {} exceeded limit {}", used.0, limit.0),
-            });
+            run.order.get_or_insert(Stop::new(
+                Cause::CpuTime,
+                format!("cput {} exceeded limit {}", used.0, limit.0),
+            ));
         }
+        let limits = job.terms.as_ref().map(|terms| &terms.request.limits);
+        let course =
+            limits.filter(|_| run.stored_course == run.status.course).map(|limits| Course {
+                number: run.status.course,
+                is_suspended: run.status.suspension.is_some(),
+                walltime: limits.walltime,
+                cpu_time: limits.cpu_time,
+            });
         let stop = run.reason_to_stop();
         let Some(peers) = &mut run.peers else { return };
         let address_of = |(placement, peer): (&Placement, &Peer)| match peer.state {
@@ -365,6 +420,13 @@ impl State {
                     peer.told_to_start = true;
                     orders.push((placement.slice.node.clone(), Order::Start(id, addresses)));
                 }
+                None if let (Some(course), RunState::Running { course: followed, .. }) =
+                    (course, &peer.state)
+                    && course.number > peer.told_course.max(*followed) =>
+                {
+                    peer.told_course = course.number;
+                    orders.push((placement.slice.node.clone(), Order::Steer(id, course)));
+                }
                 _ => {}
             }
         }
@@ -379,12 +441,15 @@ impl State {
             .outcomes()
             .map(|(_, outcome)| outcome)
             .find(|outcome| outcome.cause == Cause::NotStarted && !outcome.message.is_empty());
-        job.setback = setback.map(|outcome| outcome.message.clone());
+        let first = run.outcomes().next().map(|(_, first)| first);
+        let interruption =
+            first.filter(|first| matches!(first.cause, Cause::Lost | Cause::Preempted));
+        job.setback = setback.or(interruption).map(|outcome| outcome.message.clone());
         // A prologue that failed, or a launch that hung on a mount.
         let prologue = setback.filter(|outcome| outcome.exit_status.is_some());
-        let tries = job.failed_prologues.remove(&run.status.index).unwrap_or(0) + 1;
-        job.failed_prologues
-            .extend(prologue.filter(|_| tries < PROLOGUE_TRIES).map(|_| (run.status.index, tries)));
+        let is_lost = first.is_some_and(|first| first.cause == Cause::Lost);
+        let tries = job.mishaps.remove(&run.status.index).unwrap_or(0) + 1;
+        job.mishaps.extend((is_lost || prologue.is_some()).then_some((run.status.index, tries)));
         let given_up = prologue.filter(|_| tries >= PROLOGUE_TRIES).map(|outcome| Ending {
             remark: Remark::new(
                 Reason::LaunchFailed,
@@ -393,27 +458,19 @@ impl State {
             exit_status: outcome.exit_status,
             at: self.now,
         });
-        let is_rerunnable = job.options.rerunnable != Some(false) && !job.options.interactive;
+        let is_rerunnable = job.is_rerunnable() && !(is_lost && tries >= MOST_LOSSES);
         let verdict = run.verdict(is_rerunnable, self.now).or(given_up);
         self.accounts.run_ended(job, &run, verdict.as_ref(), self.now);
         self.overview.run_ended(job, &run, verdict.as_ref());
         match verdict {
             None => job.requeue(&run),
             Some(ending) => {
+                job.mishaps.remove(&run.status.index);
                 job.account_for(&run);
-                job.finish_element(run.status.index.unwrap_or(0), ending);
+                job.finish_element(run.element(), ending);
             }
         }
         self.touch(id.job);
-    }
-
-    /// Has a run give way. Its job is queued again once its nodes say that it is dead.
-    pub(super) fn preempt(&mut self, id: RunId, cause: String) {
-        if let Some(run) = self.jobs.get_mut(&id.job).and_then(|job| job.runs.get_mut(&id.attempt))
-        {
-            run.order = Some(Stop { kill_delay: None, cause: Cause::Preempted, message: cause });
-            self.advance(id);
-        }
     }
 
     /// Ends the elements among `only`, or the whole job. `message` says who wanted that.
@@ -431,6 +488,7 @@ impl State {
             job.must_write = true;
             stopping.push(RunId { job: uid, attempt: run.status.attempt });
         }
+        self.stopping.extend(stopping.iter().map(|id| (self.now, *id)));
         stopping.into_iter().for_each(|id| self.advance(id));
         self.touch(uid);
     }

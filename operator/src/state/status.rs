@@ -10,6 +10,7 @@ use pbs_syntax::{Request, abridged};
 use super::{
     State,
     job::{Job, Remark},
+    runs::Run,
 };
 
 /// Per tick, how many jobs have their reason looked at, and how many of those may be written.
@@ -66,19 +67,32 @@ impl Reasons {
 /// The phase of one element of an array.
 pub fn element_phase(status: &PbsJobStatus, index: u32) -> Phase {
     match (&status.array, status.runs.iter().find(|run| run.index == Some(index))) {
-        (_, Some(run)) if run.cancelled.is_some() => Phase::Exiting,
+        (_, Some(run)) if run.cancelled.is_some() || run.requeued.is_some() => Phase::Exiting,
+        (_, Some(run)) if run.suspension.is_some() => Phase::Suspended,
         (_, Some(_)) => Phase::Running,
-        (Some(array), _) if array.queued.contains(index) && status.phase == Some(Phase::Held) => {
-            Phase::Held
-        }
+        (Some(array), _) if array.queued.contains(index) => match status.reason {
+            Some(Reason::Dependency | Reason::PolicyMissing) => Phase::Held,
+            _ if !status.amendments.holds_on(Some(index)).0.is_empty() => Phase::Held,
+            Some(Reason::ExecutionTime) => Phase::Waiting,
+            _ => Phase::Queued,
+        },
         (Some(array), _) if array.failed.contains(index) => Phase::Failed,
         (Some(array), _) if array.cancelled.contains(index) => Phase::Cancelled,
-        (Some(array), _) if !array.queued.contains(index) => Phase::Succeeded,
-        _ => Phase::Queued,
+        (Some(_), _) => Phase::Succeeded,
+        (None, _) => Phase::Queued,
     }
 }
 
 impl State {
+    /// Why those of the job's elements that wait do so.
+    pub(super) fn why_waiting(&self, job: &Job, reasons: &mut Reasons) -> Option<Remark> {
+        let scheduled = || {
+            job.candidate(self.settings.max_slot_limit)
+                .map(|candidate| reasons.of(self, &candidate))
+        };
+        job.obstacle.clone().or_else(|| job.restraint()).or_else(scheduled)
+    }
+
     fn standing(&self, job: &Job, reasons: &mut Reasons) -> (Phase, Option<Remark>) {
         if let Some(ending) = &job.ending {
             return (ending.phase(), Some(ending.remark.clone()));
@@ -92,12 +106,13 @@ impl State {
                 )),
             );
         }
-        if let Some(obstacle) = &job.obstacle {
-            let is_held = matches!(obstacle.reason, Reason::Dependency | Reason::PolicyMissing);
-            return (if is_held { Phase::Held } else { Phase::Queued }, Some(obstacle.clone()));
-        }
-        let waiting = job.candidate().map(|candidate| reasons.of(self, &candidate));
+        let waiting = self.why_waiting(job, reasons);
         if job.runs.is_empty() {
+            let phase = match waiting.as_ref().map(|remark| remark.reason) {
+                Some(Reason::Dependency | Reason::PolicyMissing | Reason::Hold) => Phase::Held,
+                Some(Reason::ExecutionTime) => Phase::Waiting,
+                _ => Phase::Queued,
+            };
             let with_setback = |remark: Remark| match &job.setback {
                 Some(setback) => Remark::new(
                     remark.reason,
@@ -105,13 +120,27 @@ impl State {
                 ),
                 None => remark,
             };
-            return (Phase::Queued, waiting.map(with_setback));
+            return (phase, waiting.map(with_setback));
         }
-        let is_exiting = waiting.is_none()
-            && job
-                .runs
-                .values()
-                .all(|run| run.status.cancelled.is_some() || run.outcomes().next().is_some());
+        let is_ending = |run: &Run| {
+            run.status.cancelled.is_some()
+                || run.status.requeued.is_some()
+                || run.outcomes().next().is_some()
+        };
+        let is_exiting = waiting.is_none() && job.runs.values().all(is_ending);
+        let suspensions: Option<Vec<_>> =
+            job.runs.values().map(|run| run.status.suspension.as_ref()).collect();
+        if let (Some([suspension, ..]), false) = (suspensions.as_deref(), is_exiting) {
+            let next = if suspension.wants_to_resume {
+                "it goes on when its cores are free"
+            } else {
+                "qsig -s resume lets it go on"
+            };
+            return (
+                Phase::Suspended,
+                Some(Remark::new(Reason::Suspended, format!("{}; {next}", suspension.cause))),
+            );
+        }
         let silent = job
             .runs
             .values()
@@ -121,7 +150,7 @@ impl State {
             (Some(node), _) => Some(Remark::new(
                 Reason::NodeDown,
                 format!(
-                    "{node} is down; the job is left as it is until the node says what became of it"
+                    "{node} is down; the job is left as it is until the node says what became of it, or is declared out of service"
                 ),
             )),
             (None, Some(Remark { reason, comment })) => {
@@ -181,6 +210,7 @@ impl State {
             output_hosts: job.output_hosts.clone(),
             runs: job.runs.values().map(|run| run.status.clone()).collect(),
             array: elements,
+            amendments: job.amendments.clone(),
             term: self.term,
             seal: job.queue.as_ref().map(|_| job.seal.clone()),
         }

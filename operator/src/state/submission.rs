@@ -15,15 +15,18 @@ use super::{
     Caller, Effect, State,
     access::Rights,
     admission::{self, NO_POLICY},
+    entry::{Applicant, Entry, Submitter},
     job::{GUEST, Job},
+    quotas::Party,
 };
 
 const LONGEST_ARGS: usize = 4096;
 const MOST_WARNINGS: usize = 20;
 
 pub struct Creation {
-    pub queue: String,
-    pub elements: u64,
+    /// It counts against the limits from now on.
+    party: Party,
+    elements: u64,
     number: JobNumber,
     /// Booked in the scheduler, though no job holds it yet.
     booked: Vec<Placement>,
@@ -56,7 +59,8 @@ impl State {
         caller: &Caller,
         submit: Submit,
     ) -> Result<Option<PbsJob>, Refusal> {
-        let Rights { user, guest_of, origin, .. } = self.authorise(caller)?;
+        let rights = self.authorise(caller)?;
+        let Rights { user, guest_of, origin, .. } = rights;
         let guest_of = guest_of.filter(|_| user.is_none());
         let owner = user.or(guest_of.map(|_| GUEST)).ok_or_else(|| {
             ErrorCode::BadUser.because("you have been granted no Unix user, and may not create jobs in this kubeconfig's namespace as its guest")
@@ -89,16 +93,9 @@ impl State {
         let mut options = submit.options.with_directives(&mut Vec::new())?;
         options.env.extend(host.map(|host| ("PBS_O_HOST".to_owned(), host.as_str().into())));
         let terms = options.validate(&mut Vec::new())?;
-        if let Some(missing) = terms
-            .dependencies
-            .iter()
-            .find(|dependency| self.find_parent(&self.namespace, &dependency.parent).is_none())
-        {
-            return Err(ErrorCode::BadDependency.because(format!(
-                "there is no job {}; name one that qstat knows",
-                missing.parent
-            )));
-        }
+        self.check_parents(&self.namespace, &terms, |other| rights.owns(other))?;
+        let not_before = options.not_before(self.now)?;
+        options.execution_time = not_before.map(|time| time.to_string().as_str().into());
         let mut staged = terms.stage_in.iter().chain(&terms.stage_out).map(|file| &file.host);
         if let Some(host) =
             staged.find(|name| !self.staging_hosts(host).any(|own| own.answers_to(name)))
@@ -110,7 +107,26 @@ impl State {
         self.check_budget(owner, options.size())?;
         let elements = terms.array.as_ref().map_or(1, |array| array.indices.len());
         self.abandon_submission(&name);
-        let (queue, defaults) = self.entry_for(&options, elements, (owner, host))?;
+        let primary_group = match caller {
+            Caller::Local { group, .. } => group.as_deref(),
+            Caller::Remote { .. } => None,
+        };
+        let group = options.group.as_deref().or(primary_group).unwrap_or(owner);
+        let applicant = Applicant {
+            options: &options,
+            elements,
+            submitter: Submitter { user: owner, group, host },
+            counted_as: None,
+        };
+        let (queue, defaults, is_in) = match self.entry_for(&applicant)? {
+            Entry::Queue(queue, defaults) => (queue, defaults, true),
+            Entry::Routing(queue, _) => {
+                let defaults =
+                    self.queues.get(&queue).map(|queue| queue.spec.resources_default.normalised());
+                (queue, defaults.unwrap_or_default(), false)
+            }
+        };
+        let party = applicant.party(&queue);
         let terms = admission::apply_defaults(&mut options, &queue, &defaults)?;
         if self.numbers.next >= self.numbers.reserved_until
             || guest_of.is_some_and(|namespace| !self.ensure_guest(namespace))
@@ -119,19 +135,16 @@ impl State {
         }
 
         let shorten = |text: &str| text[..text.floor_char_boundary(LONGEST_ARGS)].to_owned();
-        let (number, booked) = (self.take_number(), self.book_early(&queue, &terms));
-        let run = RunStatus {
-            attempt: 1,
-            index: None,
-            started_at: self.now,
-            nodes: booked.clone(),
-            cancelled: None,
-        };
+        let may_start = is_in && !options.hold && not_before.is_none();
+        let booked = if may_start { self.book_early(&queue, &terms) } else { Vec::new() };
+        let (number, run) = (self.take_number(), RunStatus::new(1, None, self.now, booked.clone()));
         let submission = Submission {
             number,
             start: (!booked.is_empty()).then_some(EarlyStart { term: self.term, run }),
             host: host.cloned(),
             uid,
+            group: primary_group.map(str::to_owned),
+            server: self.settings.server_name.clone(),
             guest_of: guest_of.map(str::to_owned),
             args: shorten(&submit.args),
             warnings: submit
@@ -145,7 +158,8 @@ impl State {
             .annotations_mut()
             .insert(Submission::ANNOTATION.to_owned(), serde_json::json!(submission).to_string());
         object.spec.options = options;
-        self.creating.insert(name, Creation { queue, elements, number, booked });
+        self.tally.add(&party, elements);
+        self.creating.insert(name, Creation { party, elements, number, booked });
         Ok(Some(object))
     }
 
@@ -171,6 +185,7 @@ impl State {
     /// Returns the number that the job was being created with.
     pub fn abandon_submission(&mut self, name: &str) -> Option<JobNumber> {
         let creation = self.creating.remove(name)?;
+        self.tally.take(&creation.party, creation.elements);
         creation.booked.iter().for_each(|placement| self.cluster.release(&placement.slice));
         self.should_schedule |= !creation.booked.is_empty();
         Some(creation.number)
@@ -182,7 +197,7 @@ impl State {
             self.cluster.queues.get(queue).is_some_and(|queue| queue.max_running.is_none());
         // The annotation that carries the start is not for thousands of nodes.
         let is_plain = terms.array.is_none()
-            && terms.dependencies.is_empty()
+            && terms.dependencies == Default::default()
             && terms.request.node_count() <= 64;
         if !(is_plain && is_unlimited && self.ready.is_empty()) {
             return Vec::new();

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use pbs_crds::{PbsJob, PbsJobStatus, Phase, Reason, Submission};
 use pbs_protocol::Order;
-use pbs_syntax::{NodeName, RunId};
+use pbs_syntax::{NodeName, RunId, ServerName};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
@@ -170,13 +170,18 @@ impl State {
         // A copy of another job's object, made while the policy was away, gets a number of its own.
         let number = Self::number_of(&object).filter(|number| !self.by_number.contains_key(number));
         let number = number.unwrap_or_else(|| self.take_number());
+        let named = Submission::of(&object)
+            .map(|submission| ServerName::or_default(&submission.server.unwrap_or_default()));
+        let server =
+            object.status.as_ref().and_then(|status| status.id).map(|id| id.server).or(named);
+        let server = server.unwrap_or(self.server_name());
         let is_cancelled = is_cancelled(&object);
         let (uid, is_still_booked) = (
             key.uid,
             key.namespace == self.namespace && self.abandon_submission(&key.name) == Some(number),
         );
         self.insert_job(
-            Job::from_object(key, object, number, &self.secret, self.now),
+            Job::from_object(key, object, (number, server), &self.secret, self.now),
             is_cancelled,
         );
         self.settle_early_start(uid, is_still_booked);
@@ -195,7 +200,7 @@ impl State {
         self.spec_changed(uid, is_cancelled);
         // Counted at once, so that the next `qsub` sees it against the queue's limit.
         self.reindex(uid);
-        self.touch_dependents(uid);
+        self.link(uid);
     }
 
     fn spec_changed(&mut self, uid: Uuid, is_cancelled: bool) {
@@ -207,7 +212,7 @@ impl State {
 
     /// Takes the job out of memory. What it holds on nodes that know of it stays held.
     fn take_job(&mut self, uid: Uuid) -> Option<Job> {
-        self.touch_dependents(uid);
+        self.unlink(uid);
         self.unlist(uid);
         let job = self.jobs.remove(&uid)?;
         self.by_number.remove(&job.number);
@@ -215,7 +220,6 @@ impl State {
         if self.by_name.get(&name) == Some(&uid) {
             self.by_name.remove(&name);
         }
-        self.dependents.forget(&job);
         self.retention.remove(&job);
         for run in job.runs.values().filter(|run| run.peers.is_none()) {
             run.node_names().for_each(|node| {
@@ -270,7 +274,8 @@ impl State {
             // No node knows of the job, so it starts over from its new spec.
             self.after_commit(uid, had_ended);
             if let Some(old) = self.take_job(uid) {
-                let mut job = Job::from_object(key, object, old.number, &self.secret, self.now);
+                let mut job =
+                    Job::from_object(key, object, (old.number, old.server), &self.secret, self.now);
                 (job.attempts, job.must_write) = (old.attempts, true);
                 self.insert_job(job, is_cancelled);
             }
@@ -314,6 +319,7 @@ impl State {
             self.mail_end(uid);
         }
         unsent.into_iter().for_each(|id| self.launch(id));
+        self.send_stored_courses(uid);
         for (attempt, nodes) in safe {
             nodes
                 .iter()

@@ -26,6 +26,13 @@ pub struct Machine {
     pub address: Option<std::net::IpAddr>,
 }
 
+impl Machine {
+    /// Kubernetes' way for an administrator to say that a machine is off.
+    pub fn is_out_of_service(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == "node.kubernetes.io/out-of-service")
+    }
+}
+
 impl From<Node> for Machine {
     fn from(node: Node) -> Self {
         let (spec, labels) =

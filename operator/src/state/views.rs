@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use jiff::SignedDuration;
 use pbs_crds::{PbsJobStatus, PbsQueue, Phase};
 use pbs_protocol::{Answer, JobQuery, JobView, NodeView, QueueView, Selector};
-use pbs_syntax::{Duration, ErrorCode, IndexSet, JobId, JobOptions, Part, Usage, exec_host};
+use pbs_syntax::{ErrorCode, Hold, IndexSet, JobId, JobOptions, Part, Usage, exec_host};
 
 use super::{
     Caller, State,
@@ -14,8 +14,8 @@ use super::{
     status::{Reasons, element_phase},
 };
 
-/// How long a finished job stays in the plain table.
-const LISTED_FOR: SignedDuration = SignedDuration::from_mins(5);
+/// How long a finished job stays in the plain table, unless its queue or the server says otherwise.
+const LISTED_SECONDS: u32 = 300;
 
 /// A job that matched a query. An array's elements are made from it outside the owning task.
 pub struct Match {
@@ -56,7 +56,12 @@ impl Match {
             .iter()
             .flat_map(|array| &array.failures)
             .find(|failure| failure.index == index);
-        let waiting = self.waiting.clone().filter(|_| matches!(phase, Phase::Queued | Phase::Held));
+        let waiting = self
+            .waiting
+            .clone()
+            .filter(|_| matches!(phase, Phase::Queued | Phase::Held | Phase::Waiting));
+        let mut holds = whole.amendments.holds_on(Some(index));
+        holds.0.extend((phase == Phase::Held && holds.0.is_empty()).then_some(Hold::System));
         let (reason, comment) = failure
             .map(|failure| (failure.reason, failure.comment.clone()))
             .or(waiting.map(|remark| (remark.reason, remark.comment)))
@@ -90,8 +95,8 @@ impl Match {
             cores: *cores,
             session,
             group: self.whole.group.clone(),
-            holds: Default::default(),
-            outlook: None,
+            holds,
+            outlook: self.whole.outlook.clone().filter(|_| phase == Phase::Queued),
         }
     }
 }
@@ -109,6 +114,13 @@ impl State {
         }
     }
 
+    fn listed_for(&self, job: &Job) -> SignedDuration {
+        let own = job.queue.as_ref().and_then(|queue| self.queues.get(queue)?.spec.keep_completed);
+        SignedDuration::from_secs(
+            own.or(self.settings.keep_completed).unwrap_or(LISTED_SECONDS).into(),
+        )
+    }
+
     pub fn query_jobs(&self, caller: &Caller, query: &JobQuery) -> Vec<Answer<Match>> {
         let rights = match self.authorise(caller) {
             Ok(rights) => rights,
@@ -120,12 +132,18 @@ impl State {
                 return Vec::new();
             }
             let is_recent = |job: &&Job| {
-                job.ending.as_ref().is_none_or(|ending| self.now < ending.at + LISTED_FOR)
+                query.history
+                    || job
+                        .ending
+                        .as_ref()
+                        .is_none_or(|ending| self.now < ending.at + self.listed_for(job))
             };
             let jobs =
                 self.by_number.values().filter_map(|uid| self.jobs.get(uid)).filter(is_recent);
             let shown = jobs.filter(|job| {
-                is_numbered(job) && rights.may_list(job) && (queue.is_none() || job.queue == queue)
+                is_numbered(job)
+                    && rights.may_list(job)
+                    && (queue.is_none() || job.listed_queue() == queue)
             });
             shown.map(|job| Ok((job, None))).collect::<Vec<_>>()
         };
@@ -176,13 +194,11 @@ impl State {
     ) -> Match {
         let mut status = self.status_of(job, reasons);
         status.conditions.clear();
+        // They are in the options already, where the variables can be hidden.
+        status.amendments.options = None;
         let live = |run: &super::runs::Run| {
             let (session, usage) = run.progress().unwrap_or_default();
-            let elapsed = self.now.duration_since(run.status.started_at).as_secs().max(0) as u64;
-            (
-                run.status.index.unwrap_or(0),
-                (session, Usage { walltime: Duration(elapsed), ..usage }),
-            )
+            (run.element(), (session, Usage { walltime: run.status.elapsed(self.now), ..usage }))
         };
         let progress: HashMap<_, _> = job.runs.values().map(live).collect();
         let (session, usage) = progress.get(&0).copied().filter(|_| !job.is_array()).unzip();
@@ -190,9 +206,16 @@ impl State {
 
         let shows_details = query.full && rights.may_read(job);
         let mut options = JobOptions { script: None, ..(*job.options).clone() };
+        options.job_name = job.amendments.shown_name.clone().or(options.job_name);
+        options.execution_time = options
+            .not_before(job.created_at)
+            .ok()
+            .flatten()
+            .map(|time| time.to_string().as_str().into());
         if !shows_details {
             options = JobOptions {
                 env: Default::default(),
+                binary_env: Default::default(),
                 args: Vec::new(),
                 command: Vec::new(),
                 ..options
@@ -209,10 +232,7 @@ impl State {
                 .map(|index| IndexSet::from_iter([index]))
                 .or((query.elements && job.is_array()).then(|| job.indices())),
             progress,
-            waiting: job
-                .obstacle
-                .clone()
-                .or(job.candidate().map(|candidate| reasons.of(self, &candidate))),
+            waiting: job.is_array().then(|| self.why_waiting(job, reasons)).flatten(),
             whole: JobView {
                 id: job.id(),
                 owner: job.owner().to_owned(),
@@ -223,8 +243,8 @@ impl State {
                 node_count: request.map_or(0, |request| request.node_count()),
                 cores: request.map_or(0, |request| request.cores()),
                 session,
-                group: job.owner().to_owned(),
-                holds: Default::default(),
+                group: job.group().to_owned(),
+                holds: job.holds_on(None),
                 outlook: None,
             },
         }
