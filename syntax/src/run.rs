@@ -156,6 +156,9 @@ pub struct Outcome {
     /// Set for a failure that the job's user cannot have brought about.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_nodes_fault: bool,
+    /// For a run that is lost: whether it is certain that its script did not run to its end.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_cut_short: bool,
 }
 
 impl Outcome {
@@ -187,7 +190,7 @@ impl Outcome {
             message: crate::abridged(&message.into()),
             usage: Usage::default(),
             ended_at: None,
-            is_nodes_fault: false,
+            is_nodes_fault: false, is_cut_short: false,
         }
     }
 }

@@ -38,7 +38,7 @@ impl State {
             Some(stop) if matches!(stop.cause, Cause::Cancelled | Cause::Preempted) => {
                 Outcome::new(stop.cause, stop.message)
             }
-            _ => Outcome::new(Cause::Lost, cause),
+            _ => Outcome { is_cut_short: true, ..Outcome::new(Cause::Lost, cause) },
         };
         for node in nodes {
             let Some(peer) = run.peer_mut(&node) else { continue };

@@ -268,12 +268,6 @@ impl State {
                     format!("{name} restarted or lost its records, so the job's result is unknown"),
                 ),
             };
-            if let Some(run) =
-                self.jobs.get_mut(&id.job).and_then(|job| job.runs.get_mut(&id.attempt))
-            {
-                run.may_have_finished |= run.nodes_at_work().next() == Some(name)
-                    && run.node_names().next() == Some(name);
-            }
             self.run_changed(name, id, RunState::Ended(outcome));
         }
         for run in hello.runs {

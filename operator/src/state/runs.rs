@@ -34,9 +34,7 @@ pub struct Run {
     pub stored_course: u32,
     /// The nodes on which it is taken for over without their word.
     pub unconfirmed: Vec<NodeName>,
-    /// Its first node has no record of it, so nothing shows that it did not run to its end.
-    pub may_have_finished: bool,
-}
+    }
 
 #[derive(Clone)]
 pub struct Peer {
@@ -69,7 +67,6 @@ impl Run {
             order: None,
             stored_course: 0,
             unconfirmed: Vec::new(),
-            may_have_finished: false,
         }
     }
 
@@ -148,7 +145,7 @@ impl Run {
         let mut outcomes = self.outcomes().map(|(_, outcome)| outcome);
         let outcome = match (first.cause, &self.status.cancelled) {
             (Cause::Preempted, None) if is_rerunnable => return None,
-            (Cause::Lost, None) if is_rerunnable && !self.may_have_finished => return None,
+            (Cause::Lost, None) if is_rerunnable && first.is_cut_short => return None,
             (Cause::NotStarted | Cause::Preempted | Cause::Lost, Some(message)) => {
                 &Outcome::new(Cause::Cancelled, message)
             }
