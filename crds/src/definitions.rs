@@ -3,16 +3,17 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{PbsJob, PbsNode, PbsQueue, PbsServer, PbsSession};
+use crate::{PbsJob, PbsNode, PbsQueue, PbsReservation, PbsServer, PbsSession};
 
 const SIZE: &str = r"^ *[0-9]*\.?[0-9]+ *([kKmMgGtTpPeE][iI]?)?[bBwW]? *$";
 const TIME: &str = r"^ *([0-9]+:){0,3}[0-9]+(\.[0-9]+)? *$";
 
 /// The definitions, as `kubectl apply` takes them.
-pub fn definitions() -> [Value; 5] {
+pub fn definitions() -> [Value; 6] {
     [
         definition::<PbsJob>(job_rules),
         definition::<PbsNode>(optional_spec),
+        definition::<PbsReservation>(|_| {}),
         definition::<PbsSession>(|_| {}),
         definition::<PbsQueue>(optional_spec),
         definition::<PbsServer>(|schema| {

@@ -13,7 +13,7 @@ use kube::{
     core::{PartialObjectMeta, Request},
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
-use pbs_crds::{PbsJob, PbsNode, PbsQueue, PbsServer};
+use pbs_crds::{PbsJob, PbsNode, PbsQueue, PbsReservation, PbsServer};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::sync::{Semaphore, mpsc};
@@ -192,6 +192,10 @@ impl Writer {
                 self.summarise::<PbsNode>(name.as_str(), status).await
             }
             Effect::QueueStatus(name, status) => self.summarise::<PbsQueue>(&name, status).await,
+            Effect::ReservationStatus(name, status) => self.summarise::<PbsReservation>(&name, status).await,
+            Effect::StoreUsage(history) => {
+                log_failure("store the usage", call(crate::usage::store(self.client, &self.settings.namespace, history)).await)
+            }
             Effect::ServerStatus(status) => {
                 self.summarise::<PbsServer>(pbs_syntax::ServerName::DEFAULT, status).await
             }

@@ -40,6 +40,7 @@ pub enum ErrorCode {
     NodeUnreachable,
     TooManyForUser,
     TypeDisallowed,
+    UnknownReservation,
     /// Not a refusal: the request was carried out, and there is something that the caller should know.
     Notice,
 }
@@ -58,7 +59,7 @@ impl ErrorCode {
             Self::UnknownAttribute => (15002, Some("Undefined attribute ")),
             Self::InvalidRequest => (15004, Some("Invalid request")),
             Self::Unauthorized => (15007, Some("Unauthorized Request ")),
-            Self::IllegalValue => (15016, Some("Illegal attribute or resource value for")),
+            Self::IllegalValue | Self::UnknownReservation => (15016, Some("Illegal attribute or resource value for")),
             Self::BadState => (15018, Some("Request invalid for state of job")),
             Self::UnknownQueue => (15020, Some("Unknown queue")),
             Self::QueueDisabled => (15023, Some("Queue is not enabled")),

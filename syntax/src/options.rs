@@ -1,6 +1,6 @@
 //! A job as its owner describes it, in a manifest or to `qsub`, and the check that it is sound.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{collections::{BTreeMap, HashSet}, sync::Arc};
 
 use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
@@ -138,7 +138,7 @@ pub struct JobOptions {
 /// The typed meaning of sound [`JobOptions`].
 #[derive(Debug, Clone, PartialEq)]
 pub struct Terms {
-    pub request: Request,
+    pub request: Arc<Request>,
     pub array: Option<ArrayRequest>,
     pub dependencies: Dependencies,
     pub umask: u32,
@@ -186,6 +186,10 @@ impl JobOptions {
         changes
     }
 
+    pub fn is_rerunnable(&self) -> bool {
+        self.rerunnable != Some(false) && !self.interactive
+    }
+
     /// The earliest start of a job that was created at `created_at`.
     pub fn not_before(&self, created_at: Timestamp) -> Result<Option<Timestamp>, Refusal> {
         let read = |date: &Scalar| crate::read_date(&date.0, &created_at.to_zoned(TimeZone::UTC));
@@ -230,7 +234,7 @@ impl JobOptions {
         self.not_before(Timestamp::constant(2 * 365 * 86_400, 0))?;
         self.check_settings().map_err(|detail| ErrorCode::Usage.because(detail))?;
         Ok(Terms {
-            request: Request::parse(&self.resources, warnings)?,
+            request: Arc::new(Request::parse(&self.resources, warnings)?),
             array: self.array.as_ref().map(|array| array.0.parse()).transpose()?,
             dependencies: self
                 .depend

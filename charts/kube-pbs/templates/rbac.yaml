@@ -12,10 +12,10 @@ kind: ClusterRole
 metadata: {name: kube-pbs-operator}
 rules:
   - apiGroups: [kube-pbs.io]
-    resources: [pbsjobs, pbsnodes, pbsqueues, pbsservers]
+    resources: [pbsjobs, pbsnodes, pbsqueues, pbsreservations, pbsservers]
     verbs: [get, list, watch]
   - apiGroups: [kube-pbs.io]
-    resources: [pbsjobs/status, pbsnodes/status, pbsqueues/status, pbsservers/status]
+    resources: [pbsjobs/status, pbsnodes/status, pbsqueues/status, pbsreservations/status, pbsservers/status]
     verbs: [update, patch]
   # For nodes that join, and for qmgr.
   - apiGroups: [kube-pbs.io]
@@ -66,7 +66,7 @@ rules:
     verbs: [create]
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [kube-pbs-ledger, kube-pbs-ca]
+    resourceNames: [kube-pbs-ledger, kube-pbs-ca, kube-pbs-usage]
     verbs: [get, update, patch]
   - apiGroups: [""]
     resources: [secrets]

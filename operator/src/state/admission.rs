@@ -151,6 +151,7 @@ impl State {
 fn remark_for(refusal: Refusal) -> Remark {
     let reason = match refusal.code {
         ErrorCode::NoDefaultQueue | ErrorCode::UnknownQueue => Reason::NoQueue,
+        ErrorCode::UnknownReservation => Reason::Reservation,
         ErrorCode::QueueDisabled => Reason::QueueDisabled,
         ErrorCode::TooManyJobs | ErrorCode::TooManyForUser => Reason::QueueFull,
         _ => Reason::Refused,

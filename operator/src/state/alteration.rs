@@ -154,6 +154,7 @@ impl State {
         job.runs.values_mut().filter(|_| has_new_limits).for_each(|run| run.status.course += 1);
         self.record_changes(uid, changes);
         self.link(uid);
+        self.describe_runs(uid);
         Ok(())
     }
 

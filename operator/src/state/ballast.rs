@@ -85,38 +85,15 @@ impl State {
             .and_then(|template| template.min_cores)
             .filter(|_| !node.is_offline());
         let floor = cores
-            .zip(self.cluster.nodes.get(name))
+            .zip(self.scheduler.node(name))
             .map(|(cores, books)| books.share_of(books.cores().min(cores.into())));
         node.as_requests(floor.unwrap_or_default())
     }
 
     /// Claims ballast for the jobs that could start with more, and gives back what none needs.
     pub(super) fn balance_ballast(&mut self) {
-        let can_grow = !self.ready.is_empty()
-            && self.cluster.nodes.values().any(|books| {
-                books
-                    .share
-                    .as_ref()
-                    .is_some_and(|share| share.reachable != share.held || share.only.is_some())
-            });
-        let stretched = can_grow.then(|| {
-            let mut cluster = self.cluster.stretched();
-            pbs_scheduler::plan(
-                &mut cluster,
-                self.ready.values().filter_map(|uid| {
-                    Some(((), self.jobs.get(uid)?.candidate(self.settings.max_slot_limit)?))
-                }),
-            );
-            cluster
-        });
         for name in self.nodes.keys().cloned().collect::<Vec<_>>() {
-            let wanted = stretched
-                .as_ref()
-                .unwrap_or(&self.cluster)
-                .nodes
-                .get(&name)
-                .map(|books| books.used())
-                .unwrap_or_default();
+            let wanted = self.scheduler.wanted(&name);
             self.nodes
                 .entry(name.clone())
                 .and_modify(|node| _ = node.tenancy.retry_at.take_if(|at| *at <= self.now));
@@ -133,7 +110,7 @@ impl State {
     }
 
     fn shrink(&mut self, name: &NodeName, wanted: Requests) {
-        let (Some(node), Some(books)) = (self.nodes.get(name), self.cluster.nodes.get(name)) else {
+        let (Some(node), Some(books)) = (self.nodes.get(name), self.scheduler.node(name)) else {
             return;
         };
         // Until its agent has spoken, a node may hold runs that the operator does not know of.
@@ -184,7 +161,7 @@ impl State {
     }
 
     fn grow(&mut self, name: &NodeName, wanted: Requests) {
-        let (Some(node), Some(books)) = (self.nodes.get(name), self.cluster.nodes.get(name)) else {
+        let (Some(node), Some(books)) = (self.nodes.get(name), self.scheduler.node(name)) else {
             return;
         };
         let (per_slot, mut have) = (node.millicpus_per_slot(), node.ballast());
@@ -256,7 +233,7 @@ impl State {
     /// Who holds what of a shared node, as `pbsnodes` shows it: cores, then memory.
     pub(super) fn holdings(&self, name: &NodeName, node: &NodeEntry) -> Option<(String, String)> {
         let (facts, books) =
-            (node.facts.as_ref()?, self.cluster.nodes.get(name).filter(|_| node.is_shared)?);
+            (node.facts.as_ref()?, self.scheduler.node(name).filter(|_| node.is_shared)?);
         let whole = Requests {
             millicpus: facts.cores.iter().map(|threads| 1000 * threads.len()).sum(),
             bytes: facts.domains.iter().map(|domain| domain.memory.0).sum(),

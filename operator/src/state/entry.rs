@@ -50,7 +50,7 @@ pub fn may_pass(refusal: &Refusal) -> bool {
     use ErrorCode::*;
     matches!(
         refusal.code,
-        NoDefaultQueue | UnknownQueue | QueueDisabled | TooManyJobs | TooManyForUser
+        NoDefaultQueue | UnknownQueue | UnknownReservation | QueueDisabled | TooManyJobs | TooManyForUser
     )
 }
 
@@ -181,6 +181,11 @@ impl State {
     ) -> Result<(), Refusal> {
         let most =
             if queue.is_route() { queue.resources_max.clone() } else { self.maximum_of(queue) };
+        if let Some(name) = resources.value("advres").filter(|name| !self.reservations.has(name)) {
+            return Err(ErrorCode::UnknownReservation.because(format!(
+                "there is no reservation {name}; name one from kubectl get pbsreservations"
+            )));
+        }
         Request::parse(resources, &mut Vec::new())?.check_bounds(
             resources,
             (&queue.resources_min, &most),
@@ -193,7 +198,7 @@ impl State {
         (name, queue): Named,
         options: &JobOptions,
     ) -> Result<(), Refusal> {
-        let is_rerunnable = options.rerunnable != Some(false) && !options.interactive;
+        let is_rerunnable = options.is_rerunnable();
         let word_if_meant = |kind: &JobType| match kind {
             JobType::Interactive => options.interactive.then_some("interactive jobs"),
             JobType::Batch => (!options.interactive).then_some("batch jobs"),

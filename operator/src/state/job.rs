@@ -8,14 +8,13 @@ use pbs_crds::{
     Amendments, ArrayStatus, ElementFailure, JobCounts, PbsJob, PbsQueue, Phase, Reason, Submission,
 };
 use pbs_protocol::{JobContext, RunAs};
-use pbs_scheduler::Candidate;
 use pbs_syntax::{
-    IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, ServerName,
+    IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, RunId, ServerName,
     Terms, Usage,
 };
 
 use super::{
-    ObjectKey, Rank,
+    ObjectKey,
     admission::{self, Secret, VOUCH_ANNOTATION},
     entry::Submitter,
     guests::Guests,
@@ -26,8 +25,6 @@ use super::{
 
 pub const GUEST: &str = "guest";
 const FAILURES_KEPT: usize = 20;
-/// Each running element is listed in the array's status, which must fit in one etcd value.
-const MOST_SLICES: u64 = 2500;
 
 /// Why a job waits or why it ended.
 #[derive(Debug, Clone, PartialEq)]
@@ -63,7 +60,6 @@ impl Ending {
 /// Where the state's indexes have the job, so that it can be taken out of them again.
 #[derive(Default)]
 pub struct Listing {
-    pub rank: Option<Rank>,
     pub counts: Option<(Party, JobCounts)>,
     pub wakes_at: Option<Timestamp>,
 }
@@ -308,10 +304,6 @@ impl Job {
         self.amendments.place.map_or(self.number, JobNumber)
     }
 
-    pub fn is_rerunnable(&self) -> bool {
-        self.options.rerunnable != Some(false) && !self.options.interactive
-    }
-
     /// The elements that have not ended.
     pub fn live_elements(&self) -> IndexSet {
         let mut live = self.elements.queued.clone();
@@ -352,23 +344,10 @@ impl Job {
         })
     }
 
-    /// What the scheduler is offered, if any of the job is free to start.
-    pub fn candidate(&self, most_slots: Option<u32>) -> Option<Candidate<'_>> {
-        let (queue, terms, _) = (self.queue.as_ref()?, self.terms.as_ref()?, self.eligible_at?);
-        let limit = terms
-            .array
-            .as_ref()
-            .and_then(|array| array.slot_limit)
-            .into_iter()
-            .chain(most_slots)
-            .min()
-            .map_or(u64::MAX, u64::from);
-        let room = limit
-            .min((MOST_SLICES / terms.request.node_count()).max(1))
-            .saturating_sub(self.runs.len() as u64);
-        let queued = self.unheld().len();
-        (queued > 0 && self.not_before.is_none() && self.stored.parked_until.is_none())
-            .then_some(Candidate { queue, request: &terms.request, copies: queued.min(room) })
+    /// Takes the next attempt's number.
+    pub fn next_run(&mut self) -> RunId {
+        self.attempts += 1;
+        RunId { job: self.key.uid, attempt: self.attempts }
     }
 
     pub fn counts(&self) -> JobCounts {

@@ -24,7 +24,9 @@ pub mod overview;
 mod pods;
 mod quotas;
 mod retention;
+mod reservations;
 mod runs;
+mod scheduling;
 mod sharing;
 mod status;
 mod steering;
@@ -37,7 +39,6 @@ mod tests;
 mod views;
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
 };
 
@@ -50,10 +51,10 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
 pub use mail::Mail;
 use pbs_crds::{
-    JobCounts, PbsJob, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsServer, PbsServerSpec,
+    JobCounts, PbsJob, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsReservationStatus, PbsServer, PbsServerSpec,
     PbsServerStatus,
 };
-use pbs_scheduler::Cluster;
+use pbs_scheduler::Scheduler;
 use pbs_syntax::{JobNumber, NodeName, ServerName};
 pub use pods::{NODE_ANNOTATION, Requests};
 pub use sync::{ObjectKey, WriteResult};
@@ -94,7 +95,10 @@ pub enum Effect {
     Taint(NodeName, bool),
     NodeStatus(NodeName, Box<PbsNodeStatus>),
     QueueStatus(String, PbsQueueStatus),
+    ReservationStatus(String, PbsReservationStatus),
     ServerStatus(PbsServerStatus),
+    /// The scheduler's history, as JSON.
+    StoreUsage(String),
     Warn {
         about: Box<ObjectReference>,
         reason: String,
@@ -103,9 +107,6 @@ pub enum Effect {
     /// Another operator has written a job's status, so what is in memory cannot be trusted.
     Resign(String),
 }
-
-/// Queue priority, job priority, arrival.
-type Rank = (Reverse<i32>, Reverse<i32>, JobNumber, JobNumber);
 
 #[derive(Default)]
 pub struct State {
@@ -127,7 +128,9 @@ pub struct State {
     queues: BTreeMap<String, PbsQueue>,
     nodes: BTreeMap<NodeName, NodeEntry>,
     pub outside_hosts: crate::submit_hosts::OutsideHosts,
-    cluster: Cluster,
+    scheduler: Scheduler,
+    agenda: scheduling::Agenda,
+    reservations: reservations::Reservations,
     sharing: sharing::Sharing,
     blocks_made: u64,
     /// Ballast that has been given back, though the watch may not say so yet.
@@ -137,8 +140,6 @@ pub struct State {
     by_number: BTreeMap<JobNumber, Uuid>,
     by_name: HashMap<(String, String), Uuid>,
     unfinished: BTreeMap<JobNumber, Uuid>,
-    /// Jobs with something that could start, in the order they are offered to the scheduler.
-    ready: BTreeMap<Rank, Uuid>,
     /// Jobs that no queue has let in yet.
     outside: BTreeSet<Uuid>,
     /// Jobs whose earliest start has not come.
@@ -227,6 +228,7 @@ impl State {
     pub fn tick(&mut self) {
         self.resume_nodes();
         self.wake_due_jobs();
+        self.follow_agenda();
         // Ballast lingers, and is tried again, by the clock.
         self.should_schedule |= self.nodes.values().any(NodeEntry::has_ballast_in_motion)
             || !self.sharing.waiting.is_empty();
@@ -253,12 +255,15 @@ impl State {
     }
 
     pub fn set_server(&mut self, server: Option<PbsServer>) {
+        let most_slots = self.settings.max_slot_limit;
         self.settings = server.as_ref().map(|server| server.spec.clone()).unwrap_or_default();
         self.server = server;
         self.numbers.next =
             self.numbers.next.max(self.settings.next_job_number.unwrap_or(0).into());
-        self.touched.extend(self.ready.iter().map(|((.., number), uid)| (*number, *uid)));
-        self.cluster.scheduling = self.settings.scheduling;
+        if most_slots != self.settings.max_slot_limit {
+ self.touched.extend(self.unfinished.clone());
+ }
+        self.apply_policy();
         self.nodes
             .keys()
             .cloned()
@@ -272,19 +277,11 @@ impl State {
         let generation = |queue: &PbsQueue| (queue.uid(), queue.metadata.generation);
         let has_changed = self.queues.get(&name).map(generation) != queue.as_ref().map(generation);
         match queue {
-            Some(queue) => {
-                let books = self.cluster.queues.entry(name.clone()).or_default();
-                (books.started, books.max_running) =
-                    (queue.spec.started, queue.spec.caps.max_running.map(u64::from));
-                self.queues.insert(name, queue);
-            }
-            None => {
-                self.cluster.queues.remove(&name);
-                self.queues.remove(&name);
-            }
-        }
+            Some(queue) => self.queues.insert(name.clone(), queue),
+            None => self.queues.remove(&name),
+        };
         if has_changed {
-            self.touched.extend(self.ready.iter().map(|((.., number), uid)| (*number, *uid)));
+            self.apply_queue(&name);
             self.reconsider_outside();
         }
     }
@@ -311,19 +308,7 @@ impl State {
     /// Brings the indexes and the queue's counts in line with the job.
     fn reindex(&mut self, uid: Uuid) {
         let Some(job) = self.jobs.get(&uid) else { return };
-        let queue_priority = job
-            .queue
-            .as_ref()
-            .and_then(|name| self.queues.get(name))
-            .map_or(0, |queue| queue.spec.priority);
-        let rank = (
-            Reverse(queue_priority),
-            Reverse(job.options.priority.unwrap_or(0)),
-            job.place(),
-            job.number,
-        );
         let listing = job::Listing {
-            rank: job.candidate(None).map(|_| rank),
             counts: job.listed_queue().map(|queue| (job.party(&queue), job.counts())),
             wakes_at: job.not_before.filter(|_| job.ending.is_none()),
         };
@@ -334,10 +319,7 @@ impl State {
         let has_made_room = job.counts().unfinished() < before
             || before > 0 && party(&listing) != party(&job.listing);
         self.unlist(uid);
-        if let Some(rank) = listing.rank {
-            self.ready.insert(rank, uid);
-            self.should_schedule = true;
-        }
+        self.offer(uid);
         if let Some((party, counts)) = &listing.counts {
             self.counts
                 .entry(party.queue.clone())
@@ -364,9 +346,6 @@ impl State {
     fn unlist(&mut self, uid: Uuid) {
         let Some(job) = self.jobs.get_mut(&uid) else { return };
         let listing = std::mem::take(&mut job.listing);
-        if let Some(rank) = listing.rank {
-            self.ready.remove(&rank);
-        }
         if let Some((party, counts)) = listing.counts {
             self.tally.take(&party, counts.unfinished());
             self.counts.entry(party.queue).or_default().combine(&counts, u64::saturating_sub);

@@ -147,7 +147,8 @@ impl State {
             && node.tenancy.blocks.is_empty()
         {
             self.nodes.remove(name);
-            self.cluster.nodes.remove(name);
+            self.scheduler.remove_node(name);
+ self.reservations.nodes_changed();
             return;
         }
         let labels =
@@ -181,7 +182,9 @@ impl State {
         node.problem = offer.as_ref().err().cloned();
 
         let template = node.template.clone().unwrap_or_default();
-        let books = self.cluster.nodes.entry(name.clone()).or_default();
+        let earlier = self.scheduler.node(name);
+        let mut books = earlier.cloned().unwrap_or_default();
+        books.switch = self.settings.policy.switch_label.as_ref().and_then(|label| labels.get(label)).map(|switch| switch.as_str().into());
         books.properties = template
             .properties
             .into_iter()
@@ -237,6 +240,10 @@ impl State {
         } else {
             node.limit_memory(books.memory().0);
         }
+        if earlier.is_none_or(|earlier| earlier.properties != books.properties) {
+            self.reservations.nodes_changed();
+        }
+        self.scheduler.update_node(name, |old| *old = books);
         self.should_schedule = true;
     }
 
@@ -365,17 +372,17 @@ impl State {
     pub(super) fn hold(&mut self, id: RunId, slice: &Slice) {
         let holds = &mut self.nodes.entry(slice.node.clone()).or_default().holds;
         if let std::collections::btree_map::Entry::Vacant(place) = holds.entry(id) {
-            self.cluster.book(place.insert(slice.clone()));
+            self.scheduler.hold(id, place.insert(slice.clone()), self.now);
         }
     }
 
     /// Returns whether the run held anything there.
     pub(super) fn release(&mut self, name: &NodeName, id: RunId) -> bool {
-        let Some(slice) = self.nodes.get_mut(name).and_then(|node| node.holds.remove(&id)) else {
+        if self.nodes.get_mut(name).and_then(|node| node.holds.remove(&id)).is_none() {
             return false;
-        };
-        self.cluster.release(&slice);
-        if self.cluster.nodes.get(name).is_some_and(|books| !books.available) {
+        }
+        self.scheduler.release(id, name, self.now);
+        if self.scheduler.node(name).is_some_and(|books| !books.available) {
             self.update_node(name);
         }
         self.should_schedule = true;

@@ -223,18 +223,6 @@ impl Job {
 }
 
 impl State {
-    pub(super) fn schedule(&mut self) {
-        for (name, queue) in &mut self.cluster.queues {
-            queue.running = self.counts.get(name).map_or(0, |counts| counts.running);
-        }
-        let candidates = self.ready.values().filter_map(|uid| {
-            Some((*uid, self.jobs.get(uid)?.candidate(self.settings.max_slot_limit)?))
-        });
-        for (uid, slices) in pbs_scheduler::plan(&mut self.cluster, candidates) {
-            self.book(uid, slices);
-        }
-    }
-
     pub(super) fn placement(&self, slice: Slice) -> Placement {
         let incarnation =
             self.nodes.get(&slice.node).map(|node| node.incarnation.clone()).unwrap_or_default();
@@ -242,15 +230,14 @@ impl State {
     }
 
     /// Notes a start that the scheduler has booked. Nothing is sent before it is stored.
-    fn book(&mut self, uid: Uuid, slices: Vec<Slice>) {
+    pub(super) fn book(&mut self, id: RunId, index: Option<u32>, slices: Vec<Slice>) {
+ let uid = id.job;
         let nodes: Vec<_> = slices.iter().map(|slice| self.placement(slice.clone())).collect();
         let Some(job) = self.jobs.get_mut(&uid) else { return };
-        let Some(index) = job.unheld().first() else { return };
+        let Some(index) = index.or_else(|| job.unheld().first()) else { return };
         job.elements.queued.remove(index);
-        job.attempts += 1;
         job.started_at.get_or_insert(self.now);
         job.exec_host = (!job.is_array()).then(|| exec_host(&slices));
-        let id = RunId { job: uid, attempt: job.attempts };
         for Placement { slice, .. } in &nodes {
             self.nodes.entry(slice.node.clone()).or_default().holds.insert(id, slice.clone());
         }
@@ -337,6 +324,7 @@ impl State {
         {
             self.judge_node(node, id, outcome);
         }
+        self.note_suspension(id, node, &state);
         let job = self.jobs.get_mut(&id.job);
         let is_unstored = job.as_ref().is_some_and(|job| {
             job.stored.concluded.iter().any(|(attempt, _)| *attempt == id.attempt)
@@ -427,6 +415,9 @@ impl State {
                 _ => {}
             }
         }
+        if orders.iter().any(|(_, order)| matches!(order, Order::Stop(..))) {
+ self.scheduler.run_is_ending(id);
+ }
         orders.into_iter().for_each(|(node, order)| _ = self.send(&node, order));
     }
 
@@ -455,10 +446,12 @@ impl State {
             exit_status: outcome.exit_status,
             at: self.now,
         });
-        let is_rerunnable = job.is_rerunnable() && !(is_lost && tries >= MOST_LOSSES);
+        let is_rerunnable = job.options.is_rerunnable() && !(is_lost && tries >= MOST_LOSSES);
         let verdict = run.verdict(is_rerunnable, self.now).or(given_up);
         self.accounts.run_ended(job, &run, verdict.as_ref(), self.now);
         self.overview.run_ended(job, &run, verdict.as_ref());
+        self.learn_from(id.job, &run, verdict.as_ref());
+        let Some(job) = self.jobs.get_mut(&id.job) else { return };
         match verdict {
             None => job.requeue(&run),
             Some(ending) => {

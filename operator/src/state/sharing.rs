@@ -164,7 +164,7 @@ impl State {
                     .map(|block| block.requests.bytes)
                     .sum(),
             );
-            self.cluster.nodes.entry(name.clone()).or_default().share = Some(share);
+            self.scheduler.update_node(name, |books| books.share = Some(share));
         }
     }
 

@@ -1,11 +1,11 @@
 //! A job's status, as it is stored and as `qstat` is shown it.
 
-use std::{collections::BTreeMap, ops::Bound};
+use std::ops::Bound;
 
 use jiff::SignedDuration;
 use pbs_crds::{Condition, PbsJobStatus, Phase, Reason};
-use pbs_scheduler::{Candidate, WaitReason, explain};
-use pbs_syntax::{Request, abridged};
+use pbs_scheduler::{Forecast, Limit, Scope, Wait};
+use pbs_syntax::abridged;
 
 use super::{
     State,
@@ -21,46 +21,39 @@ const PATIENCE: SignedDuration = SignedDuration::from_secs(2);
 const MOST_WARNINGS: usize = 20;
 
 /// Reasons worked out for one state of the cluster. Like jobs wait for like reasons.
-pub struct Reasons {
+pub struct Reasons<'a> {
     with_amounts: bool,
-    known: BTreeMap<(String, Request, bool), Remark>,
+    pub forecast: Forecast<'a>,
 }
 
-impl Reasons {
-    pub fn for_status() -> Self {
-        Self { with_amounts: false, known: BTreeMap::new() }
+impl<'a> Reasons<'a> {
+    pub fn for_status(state: &'a State) -> Self {
+        Self { with_amounts: false, forecast: state.scheduler.forecast(state.now) }
     }
 
-    pub fn for_caller() -> Self {
-        Self { with_amounts: true, known: BTreeMap::new() }
+    pub fn for_caller(state: &'a State) -> Self {
+        Self { with_amounts: true, ..Self::for_status(state) }
     }
 
-    pub fn of(&mut self, state: &State, candidate: &Candidate) -> Remark {
-        let work_out = || {
-            let wait = explain(&state.cluster, candidate);
-            let reason = match wait {
-                WaitReason::SchedulingOff => Reason::SchedulingOff,
-                WaitReason::QueueMissing { .. } => Reason::NoQueue,
-                WaitReason::QueueStopped { .. } => Reason::QueueStopped,
-                WaitReason::QueueLimit { .. } => Reason::QueueLimit,
-                WaitReason::ArrayLimit => Reason::ArrayLimit,
-                WaitReason::NeverFits { .. } => Reason::NeverFits,
-                WaitReason::NodesUnavailable { .. } => Reason::NodesUnavailable,
-                WaitReason::Claiming => Reason::Claiming,
-                WaitReason::Pods { .. } => Reason::Pods,
-                WaitReason::Busy { .. } => Reason::Resources,
-            };
-            Remark::new(
-                reason,
-                if self.with_amounts {
-                    format!("Not Running: {wait:#}")
-                } else {
-                    format!("Not Running: {wait}")
-                },
-            )
+    fn of(&mut self, job: &Job) -> Option<Remark> {
+        let wait = self.forecast.reason(job.number)?;
+        let reason = match wait {
+            Wait::SchedulingOff => Reason::SchedulingOff,
+            Wait::QueueMissing { .. } => Reason::NoQueue,
+            Wait::QueueStopped { .. } => Reason::QueueStopped,
+            Wait::Limit { limit: Limit { scope: Scope::Queue(_), .. }, .. } => Reason::QueueLimit,
+            Wait::Limit { .. } => Reason::Limit,
+            Wait::Preempting => Reason::Preempting,
+            Wait::Behind { .. } | Wait::Resuming => Reason::Behind,
+            Wait::Reserved { .. } | Wait::ReservationAhead { .. } | Wait::ReservationUnusable { .. } => Reason::Reservation,
+            Wait::ArrayLimit => Reason::ArrayLimit,
+            Wait::NeverFits { .. } => Reason::NeverFits,
+            Wait::NodesUnavailable { .. } => Reason::NodesUnavailable,
+            Wait::Claiming => Reason::Claiming,
+            Wait::Pods { .. } => Reason::Pods,
+            Wait::Busy { .. } => Reason::Resources,
         };
-        let key = (candidate.queue.to_owned(), candidate.request.clone(), candidate.copies == 0);
-        self.known.entry(key).or_insert_with(work_out).clone()
+        Some(Remark::new(reason, if self.with_amounts { format!("Not Running: {wait:#}") } else { format!("Not Running: {wait}") }))
     }
 }
 
@@ -86,11 +79,7 @@ pub fn element_phase(status: &PbsJobStatus, index: u32) -> Phase {
 impl State {
     /// Why those of the job's elements that wait do so.
     pub(super) fn why_waiting(&self, job: &Job, reasons: &mut Reasons) -> Option<Remark> {
-        let scheduled = || {
-            job.candidate(self.settings.max_slot_limit)
-                .map(|candidate| reasons.of(self, &candidate))
-        };
-        job.obstacle.clone().or_else(|| job.restraint()).or_else(scheduled)
+        job.obstacle.clone().or_else(|| job.restraint()).or_else(|| reasons.of(job))
     }
 
     fn standing(&self, job: &Job, reasons: &mut Reasons) -> (Phase, Option<Remark>) {
@@ -218,8 +207,8 @@ impl State {
 
     /// Walks the unfinished jobs a few at a time, and writes those whose reason has changed.
     pub(super) fn review_reasons(&mut self) {
-        let mut reasons = Reasons::for_status();
         let after = self.lazy_cursor.take().map_or(Bound::Unbounded, Bound::Excluded);
+        let (mut reasons, mut cursor) = (Reasons::for_status(self), None);
         let mut stale = Vec::new();
         for (seen, (number, uid)) in (1..).zip(self.unfinished.range((after, Bound::Unbounded))) {
             let Some(job) = self.jobs.get(uid) else { continue };
@@ -235,10 +224,11 @@ impl State {
                 );
             }
             if seen == REVIEWED || stale.len() == LAZY_WRITES {
-                self.lazy_cursor = Some(*number);
+                cursor = Some(*number);
                 break;
             }
         }
+        self.lazy_cursor = cursor;
         stale.into_iter().for_each(|uid| self.queue_write(uid));
     }
 }

@@ -108,6 +108,7 @@ impl State {
             let since = run.suspension.as_ref().map_or(now, |earlier| earlier.since);
             run.suspension = Some(Suspension { since, cause, wants_to_resume });
         });
+        self.scheduler.set_resuming(id, wants_to_resume);
     }
 
     pub(super) fn resume_for_caller(&mut self, target: &Target) -> Result<(), Refusal> {
@@ -148,7 +149,7 @@ impl State {
         message: Option<&str>,
     ) -> Result<(), Refusal> {
         let runs = self.runs_of(target);
-        if !self.job_mut(target.uid)?.is_rerunnable() {
+        if !self.job_mut(target.uid)?.options.is_rerunnable() {
             return Err(ErrorCode::NotRerunnable.because("it was submitted with -r n or -I: job"));
         } else if !force {
             self.require_reach(&runs, "; once you are sure that it is dead there, use qrerun -f")?;
@@ -171,10 +172,5 @@ impl State {
             }
         }
         Ok(())
-    }
-
-    pub(super) fn run_now(&mut self, _target: &Target, _hosts: &[String]) -> Result<(), Refusal> {
-        let _ = Self::resume;
-        Err(ErrorCode::InvalidRequest.because("not built"))
     }
 }

@@ -5,9 +5,8 @@ use pbs_crds::{
     EarlyStart, PbsJob, PbsJobSpec, PbsJobStatus, Phase, Placement, RunStatus, Submission,
 };
 use pbs_protocol::Submit;
-use pbs_scheduler::Candidate;
 use pbs_syntax::{
-    Cause, ErrorCode, JobId, JobNumber, Outcome, Refusal, RunId, RunState, Terms, exec_host,
+    Cause, ErrorCode, JobId, JobNumber, JobOptions, Outcome, Refusal, RunId, RunState, Terms, exec_host,
 };
 use uuid::Uuid;
 
@@ -17,7 +16,7 @@ use super::{
     admission::{self, NO_POLICY},
     entry::{Applicant, Entry, Submitter},
     job::{GUEST, Job},
-    quotas::Party,
+    quotas::Party, scheduling::for_scheduler,
 };
 
 const LONGEST_ARGS: usize = 4096;
@@ -28,8 +27,8 @@ pub struct Creation {
     party: Party,
     elements: u64,
     number: JobNumber,
-    /// Booked in the scheduler, though no job holds it yet.
-    booked: Vec<Placement>,
+    /// Booked in the scheduler under a stand-in for the id that the run will have.
+    booked: (RunId, Vec<Placement>),
 }
 
 /// The object's status, or what its early start amounts to if none has been written.
@@ -136,7 +135,8 @@ impl State {
 
         let shorten = |text: &str| text[..text.floor_char_boundary(LONGEST_ARGS)].to_owned();
         let may_start = is_in && !options.hold && not_before.is_none();
-        let booked = if may_start { self.book_early(&queue, &terms) } else { Vec::new() };
+        let stand_in = RunId { job: Uuid::new_v4(), attempt: 0 };
+        let booked = if may_start { self.book_early(stand_in, &party, &options, &terms) } else { Vec::new() };
         let (number, run) = (self.take_number(), RunStatus::new(1, None, self.now, booked.clone()));
         let submission = Submission {
             number,
@@ -159,7 +159,7 @@ impl State {
             .insert(Submission::ANNOTATION.to_owned(), serde_json::json!(submission).to_string());
         object.spec.options = options;
         self.tally.add(&party, elements);
-        self.creating.insert(name, Creation { party, elements, number, booked });
+        self.creating.insert(name, Creation { party, elements, number, booked: (stand_in, booked) });
         Ok(Some(object))
     }
 
@@ -186,33 +186,26 @@ impl State {
     pub fn abandon_submission(&mut self, name: &str) -> Option<JobNumber> {
         let creation = self.creating.remove(name)?;
         self.tally.take(&creation.party, creation.elements);
-        creation.booked.iter().for_each(|placement| self.cluster.release(&placement.slice));
-        self.should_schedule |= !creation.booked.is_empty();
+        let (run, booked) = creation.booked;
+        booked.iter().for_each(|placement| _ = self.scheduler.release(run, &placement.slice.node, self.now));
+        self.should_schedule |= !booked.is_empty();
         Some(creation.number)
     }
 
     /// Finds room for a plain job that has nobody to wait behind, which saves a third of its writes.
-    fn book_early(&mut self, queue: &str, terms: &Terms) -> Vec<Placement> {
-        let is_unlimited =
-            self.cluster.queues.get(queue).is_some_and(|queue| queue.max_running.is_none());
-        // The annotation that carries the start is not for thousands of nodes.
+    fn book_early(&mut self, run: RunId, party: &Party, options: &JobOptions, terms: &Terms) -> Vec<Placement> {
+// The annotation that carries the start is not for thousands of nodes.
         let is_plain = terms.array.is_none()
             && terms.dependencies == Default::default()
             && terms.request.node_count() <= 64;
-        if !(is_plain && is_unlimited && self.ready.is_empty()) {
-            return Vec::new();
-        }
-        let starts = pbs_scheduler::plan(
-            &mut self.cluster,
-            [((), Candidate { queue, request: &terms.request, copies: 1 })],
-        );
+        // Jobs that have only just come are not with the scheduler yet, and are ahead of this one.
+        self.settle_touched();
+        self.review_reservations();
+        let job = for_scheduler(party, options, terms, (self.numbers.next, self.now));
+        let slices = is_plain.then(|| self.scheduler.start_early(run, &job, self.now)).flatten();
         // So that the ballast is seen to be needed, however short the job.
         self.should_schedule |= self.sharing.is_possible;
-        starts
-            .into_iter()
-            .flat_map(|((), slices)| slices)
-            .map(|slice| self.placement(slice))
-            .collect()
+        slices.into_iter().flatten().map(|slice| self.placement(slice)).collect()
     }
 
     /// Follows up the early start of a job that has just come into memory, if it has one.

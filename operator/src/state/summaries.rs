@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
 use pbs_crds::{
     Condition, JobCounts, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsServer, PbsServerStatus,
 };
@@ -27,7 +28,7 @@ pub struct Summaries(HashMap<(&'static str, String), Timestamp>);
 
 impl State {
     pub(super) fn node_status(&self, name: &NodeName, node: &NodeEntry) -> PbsNodeStatus {
-        let books = self.cluster.nodes.get(name);
+        let books = self.scheduler.node(name);
         let (np, free) = books.map_or((0, 0), |books| {
             (books.cores(), books.cores().saturating_sub(books.used().cores))
         });
@@ -102,7 +103,7 @@ impl State {
         }
     }
 
-    fn health(
+    pub(super) fn health(
         &self,
         good: &str,
         problem: Option<(&str, String)>,
@@ -148,7 +149,7 @@ impl State {
             .guard
             .is_none()
             .then(|| ("PolicyMissing", NO_POLICY.to_owned()))
-            .or_else(bad_template);
+            .or_else(bad_template).or_else(|| self.agenda.problem.as_ref().map(|refusal| ("BadSetting", refusal.to_string())));
         PbsServerStatus {
             observed_generation: server.metadata.generation.unwrap_or(0),
             conditions: self.health(
@@ -180,6 +181,9 @@ impl State {
                     Effect::QueueStatus(name.clone(), status),
                 ));
             }
+        }
+        for (object, status) in self.reservation_statuses().filter(|(object, status)| object.status.as_ref() != Some(status)) {
+            changes.push((("reservation", object.name_any()), true, Effect::ReservationStatus(object.name_any(), status)));
         }
         for (name, node) in &self.nodes {
             let is_dedicated = self.sharing.is_possible && node.is_expected() && !node.is_shared;

@@ -197,6 +197,7 @@ impl State {
         self.by_name.insert((job.key.namespace.clone(), job.key.name.clone()), uid);
         self.retention.add(&job);
         self.jobs.insert(uid, job);
+        self.describe_runs(uid);
         self.spec_changed(uid, is_cancelled);
         // Counted at once, so that the next `qsub` sees it against the queue's limit.
         self.reindex(uid);
@@ -216,6 +217,7 @@ impl State {
         self.unlist(uid);
         let job = self.jobs.remove(&uid)?;
         self.by_number.remove(&job.number);
+        self.should_schedule |= self.scheduler.set_job(job.number, None);
         let name = (job.key.namespace.clone(), job.key.name.clone());
         if self.by_name.get(&name) == Some(&uid) {
             self.by_name.remove(&name);
@@ -234,6 +236,7 @@ impl State {
         self.accounts.job_deleted(&mut job, self.now);
         for (attempt, run) in job.runs.iter().filter(|(_, run)| run.peers.is_some()) {
             let id = RunId { job: uid, attempt: *attempt };
+            self.scheduler.run_is_ending(id);
             run.node_names()
                 .for_each(|node| _ = self.send(node, Order::Stop(id, nodes::deleted())));
             run.outcomes().for_each(|(node, _)| _ = self.send(node, Order::Forget(id)));
@@ -336,7 +339,6 @@ impl State {
     }
 
     pub(super) fn start_writes(&mut self) {
-        let mut reasons = Reasons::for_status();
         let mut postponed = Vec::new();
         while self.writes_in_flight < MOST_WRITES_IN_FLIGHT
             && let Some(uid) = self.write_queue.pop_front()
@@ -352,7 +354,7 @@ impl State {
                 postponed.push(uid);
                 continue;
             }
-            let status = self.status_of(job, &mut reasons);
+            let status = self.status_of(job, &mut Reasons::for_status(self));
             let Some(job) = self.jobs.get_mut(&uid) else { continue };
             job.stored.is_queued = false;
             let waiters = std::mem::take(&mut job.stored.waiters);

@@ -157,7 +157,7 @@ fn an_edit_that_beats_the_start_takes_the_booking_back() {
 
     assert_eq!(commit(&mut state, &mut job), Phase::Queued);
     assert_eq!(agent.orders(), NONE);
-    assert_eq!(state.cluster.nodes[&agent.name].free_cores(), 1);
+    assert_eq!(state.scheduler.node(&agent.name).unwrap().free_cores(), 1);
 }
 
 /// A job whose start an earlier operator stored, on nodes of incarnation `a`.
@@ -267,7 +267,7 @@ fn a_start_stored_with_the_creation_is_sent_only_if_it_is_still_booked() {
             warnings: Vec::new(),
         };
         let mut job = state.prepare_submission(&caller, submit).unwrap().unwrap();
-        assert_eq!(state.cluster.nodes[&agent.name].free_cores(), 0);
+        assert_eq!(state.scheduler.node(&agent.name).unwrap().free_cores(), 0);
         if is_given_up {
             state.abandon_submission(&job.name_any());
         }
@@ -297,7 +297,7 @@ fn a_job_whose_status_is_refused_holds_no_cores() {
     store(&mut state, &mut object(1, json!({})));
     state.written(Uuid::from_u128(1), WriteResult::Rejected("request is too large".into()));
     assert!(matches!(state.step()[..], [Effect::Warn { .. }]));
-    assert_eq!(state.cluster.nodes[&agent.name].free_cores(), 1);
+    assert_eq!(state.scheduler.node(&agent.name).unwrap().free_cores(), 1);
 
     let mut job = object(1, json!({}));
     state.instant = std::time::Duration::from_secs(60);

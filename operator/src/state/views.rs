@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use jiff::SignedDuration;
 use pbs_crds::{PbsJobStatus, PbsQueue, Phase};
-use pbs_protocol::{Answer, JobQuery, JobView, NodeView, QueueView, Selector};
+use pbs_protocol::{Answer, JobQuery, JobView, NodeView, Outlook, QueueView, Selector};
 use pbs_syntax::{ErrorCode, Hold, IndexSet, JobId, JobOptions, Part, Usage, exec_host};
 
 use super::{
@@ -174,7 +174,7 @@ impl State {
         let mut found = query.selectors.iter().flat_map(select).collect::<Vec<_>>();
         found.retain(|found| !matches!(found, Ok((job, _)) if !query.owners.is_empty() && !query.owners.iter().any(|owner| owner == job.owner())));
 
-        let mut reasons = Reasons::for_caller();
+        let mut reasons = Reasons::for_caller(self);
         let describe =
             |found: Answer<(&Job, Option<u32>)>| match found? {
                 (job, _) if !rights.may_list(job) => Err(ErrorCode::Unauthorized
@@ -245,7 +245,9 @@ impl State {
                 session,
                 group: job.group().to_owned(),
                 holds: job.holds_on(None),
-                outlook: None,
+                outlook: query.outlook.then(|| reasons.forecast.outlook(job.number)).flatten().map(
+                    |pbs_scheduler::Outlook { estimated_start, is_reserved, position, priority }| Outlook { estimated_start, is_reserved, position, priority },
+                ),
             },
         }
     }
