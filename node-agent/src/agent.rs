@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures::future::OptionFuture;
-use pbs_protocol::{Hello, KnownRun, Launch, Order, OutputChunk, Question, Report};
+use pbs_protocol::{Hello, KnownRun, Launch, Milestone, Order, OutputChunk, Question, Report};
 use pbs_supervisor::record;
 use pbs_syntax::{Course, NodeName, RunId, RunState, Slice};
 use tokio::{
@@ -139,18 +139,22 @@ impl Agent {
     ) -> Result<Infallible, Box<dyn Error>> {
         self.catch_up();
         let (reports, mut orders) = self.host.operator.attach().await?;
-        let Some(Order::Welcome { term, leader, node }) = orders.message().await? else {
+        let Some(Order::Welcome { term, leader, node, opening_mark }) = orders.message().await?
+        else {
             return Err("the operator sent no welcome".into());
         };
-        match self.host.spool.leader() {
-            obeyed if obeyed == (term, leader) => {}
-            (obeyed, _) if term > obeyed => self.host.spool.set_leader((term, leader))?,
-            (obeyed, _) => {
+        let (obeyed, known) = (self.host.spool.leader(), self.host.spool.milestone());
+        if obeyed != (term, leader) {
+            if term <= obeyed.0 || opening_mark < known.mark {
+                reports.send(Report::Ahead(Milestone { term: obeyed.0, ..known }))?;
+                // Hanging up at once could lose the report.
+                let _ = tokio::time::timeout(LONGEST_RETRY, orders.message()).await;
                 return Err(format!(
-                    "its term is {term}, and this node has obeyed another operator of term {obeyed}"
-                )
-                .into());
+                    "it began term {term} at mark {opening_mark}, and this node has obeyed another operator of term {} up to mark {}",
+                    obeyed.0, known.mark
+                ).into());
             }
+            self.host.spool.set_leader((term, leader))?;
         }
         self.catch_up();
         let mut pods = self.host.host_report.subscribe();
@@ -250,6 +254,10 @@ impl Agent {
                 if self.runs.get(&id).is_some_and(|run| run.signals.try_send(signal).is_err()) {
                     tracing::warn!(run = %id, signal, "the supervisor takes no more signals");
                 }
+            }
+            Order::Remember(milestone) => {
+                let host = self.host.clone();
+                tokio::task::spawn_blocking(move || host.spool.set_milestone(milestone));
             }
             Order::LimitMemory(limit) => self.host.neighbours().limit_memory(limit),
             Order::Prepare(launch) if self.runs.contains_key(&launch.run) => {}

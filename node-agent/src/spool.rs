@@ -9,6 +9,7 @@ use std::{
 };
 
 use pbs_protocol::Guest;
+use pbs_protocol::Milestone;
 use pbs_supervisor::{Account, Pool, at};
 use pbs_syntax::RunId;
 use uuid::Uuid;
@@ -116,7 +117,24 @@ impl Spool {
 
     /// The term and the identity of the newest operator that this node has obeyed.
     pub fn leader(&self) -> (u64, Uuid) {
-        fs::read(self.root.join("leader"))
+        self.stored("leader")
+    }
+
+    /// The last state of the ledger that this node was told of.
+    pub fn milestone(&self) -> Milestone {
+        self.stored("milestone")
+    }
+
+    /// One that cannot be written leaves the last, which only makes the node a lesser witness.
+    pub fn set_milestone(&self, milestone: Milestone) {
+        let _ = pbs_supervisor::replace_privately(
+            &self.root.join("milestone"),
+            &pbs_supervisor::line(&milestone),
+        );
+    }
+
+    fn stored<T: serde::de::DeserializeOwned + Default>(&self, name: &str) -> T {
+        fs::read(self.root.join(name))
             .ok()
             .and_then(|bytes| serde_json::from_slice(&bytes).ok())
             .unwrap_or_default()

@@ -14,6 +14,7 @@ use kube::{
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 use pbs_crds::{PbsJob, PbsNode, PbsQueue, PbsReservation, PbsServer};
+use pbs_protocol::Milestone;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::sync::{Semaphore, mpsc};
@@ -132,8 +133,18 @@ impl Writer {
             }
             Effect::DeleteJob(key) => self.delete(&key).await,
             Effect::ReserveNumbers(until) => {
-                insist("reserve job numbers", || self.ledger.reserve_numbers(until)).await;
+                let least = Milestone { next_number: until, ..Milestone::default() };
+                self.in_own_ledger("reserve job numbers", || self.ledger.raise_to(least)).await;
                 self.state.tell(move |state| state.numbers_reserved(until)).await;
+            }
+            Effect::Mark => {
+                let milestone =
+                    self.in_own_ledger("mark the ledger", || self.ledger.count_mark_up()).await;
+                self.state.tell(move |state| state.marked(milestone)).await;
+            }
+            Effect::Leap(least) => {
+                self.in_own_ledger("move the ledger on", || self.ledger.raise_to(least)).await;
+                self.state.tell(|state| state.resign("the restore is confirmed")).await;
             }
             Effect::ReserveGuest(namespace) => {
                 let uid =
@@ -192,10 +203,13 @@ impl Writer {
                 self.summarise::<PbsNode>(name.as_str(), status).await
             }
             Effect::QueueStatus(name, status) => self.summarise::<PbsQueue>(&name, status).await,
-            Effect::ReservationStatus(name, status) => self.summarise::<PbsReservation>(&name, status).await,
-            Effect::StoreUsage(history) => {
-                log_failure("store the usage", call(crate::usage::store(self.client, &self.settings.namespace, history)).await)
+            Effect::ReservationStatus(name, status) => {
+                self.summarise::<PbsReservation>(&name, status).await
             }
+            Effect::StoreUsage(history) => log_failure(
+                "store the usage",
+                call(crate::usage::store(self.client, &self.settings.namespace, history)).await,
+            ),
             Effect::ServerStatus(status) => {
                 self.summarise::<PbsServer>(pbs_syntax::ServerName::DEFAULT, status).await
             }
@@ -212,6 +226,21 @@ impl Writer {
             }
             Effect::Resign(_) => {}
         }
+    }
+
+    /// Never returns if the ledger is not as this operator left it, for nothing in memory holds then.
+    async fn in_own_ledger<F: Future<Output = kube::Result<Option<Milestone>>>>(
+        &self,
+        what: &str,
+        request: impl FnMut() -> F,
+    ) -> Milestone {
+        if let Some(milestone) = insist(what, request).await {
+            return milestone;
+        }
+        self.state
+            .tell(|state| state.resign("the ledger is another operator's, or has been put back"))
+            .await;
+        std::future::pending().await
     }
 
     fn jobs(&self, key: &ObjectKey) -> Api<PbsJob> {
@@ -240,6 +269,10 @@ impl Writer {
         // `get_opt` takes only the API server's own word for "not found", not a proxy's 404.
         let found = insist("read a job", || jobs.get_opt(&key.name)).await;
         let same = found.filter(|object| ObjectKey::of(&object.metadata).as_ref() == Some(key));
+        if same.is_none() {
+            // Its runs will be ended, which must not be because the store has been put back.
+            self.in_own_ledger("read the ledger", || self.ledger.check()).await;
+        }
         same.map_or(WriteResult::Gone, |object| WriteResult::Found(Box::new(object)))
     }
 

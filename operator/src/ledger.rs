@@ -1,10 +1,14 @@
 //! The ledger: a ConfigMap with the last term of office, the next free job number and the guests'
 //! uids. No chart owns it, so it outlives an uninstall and none of them is ever given twice.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client, api::PostParams};
+use pbs_protocol::Milestone;
 use uuid::Uuid;
 
 use crate::{
@@ -15,6 +19,7 @@ use crate::{
 const NAME: &str = "kube-pbs-ledger";
 const TERM: &str = "term";
 const NEXT_NUMBER: &str = "nextJobNumber";
+const MARK: &str = "mark";
 const SECRET: [&str; 2] = ["secret.0", "secret.1"];
 /// Followed by a namespace's UID.
 const GUEST: &str = "guest.";
@@ -26,18 +31,25 @@ type Entries = BTreeMap<String, u64>;
 pub struct Ledger {
     api: Api<ConfigMap>,
     pub term: u64,
+    /// The last mark that is known to be stored.
+    mark: AtomicU64,
 }
 
 /// What a new leader starts from.
 pub struct Opening {
     /// The first of a block of numbers that is reserved for it.
     pub first_number: u64,
+    pub mark: u64,
     pub secret: Secret,
     pub guests: Vec<(String, u32)>,
 }
 
 fn guests(entries: &Entries) -> impl Iterator<Item = (&str, u64)> {
     entries.iter().filter_map(|(key, uid)| Some((key.strip_prefix(GUEST)?, *uid)))
+}
+
+fn mark_of(entries: &Entries) -> u64 {
+    entries.get(MARK).copied().unwrap_or(0)
 }
 
 impl Ledger {
@@ -55,8 +67,9 @@ impl Ledger {
         .await;
         let guests = guests(&entries).map(|(key, uid)| (key.to_owned(), uid as u32)).collect();
         (
-            Self { api, term: entries[TERM] },
+            Self { api, term: entries[TERM], mark: mark_of(&entries).into() },
             Opening {
+                mark: mark_of(&entries),
                 first_number: entries[NEXT_NUMBER] - NUMBER_BLOCK,
                 secret: Secret(SECRET.map(|key| entries[key])),
                 guests,
@@ -64,15 +77,45 @@ impl Ledger {
         )
     }
 
-    /// Never returns if another operator has begun a term since, for the numbers may then be its own.
-    pub async fn reserve_numbers(&self, until: u64) -> kube::Result<()> {
+    /// Changes the ledger if it is as this operator left it. If not, another has begun a term, or the
+    /// store has been put back, and the answer is `None`.
+    async fn advance(&self, change: impl FnOnce(&mut Entries)) -> kube::Result<Option<Milestone>> {
+        let (known, mut is_own) = (self.mark.load(Relaxed), false);
         let entries = update(&self.api, |entries| {
-            for (key, least) in [(TERM, self.term), (NEXT_NUMBER, until)] {
+            is_own = entries.get(TERM) == Some(&self.term) && mark_of(entries) >= known;
+            if is_own {
+                change(entries);
+            }
+        })
+        .await?;
+        let mark = mark_of(&entries);
+        self.mark.fetch_max(mark, Relaxed);
+        Ok(entries.get(NEXT_NUMBER).filter(|_| is_own).map(|&next_number| Milestone {
+            term: self.term,
+            mark,
+            next_number,
+        }))
+    }
+
+    pub async fn check(&self) -> kube::Result<Option<Milestone>> {
+        self.advance(|_| {}).await
+    }
+
+    pub async fn count_mark_up(&self) -> kube::Result<Option<Milestone>> {
+        self.advance(|entries| *entries.entry(MARK.to_owned()).or_default() += 1).await
+    }
+
+    /// Brings each number up to `least`'s.
+    pub async fn raise_to(&self, least: Milestone) -> kube::Result<Option<Milestone>> {
+        self.advance(|entries| {
+            for (key, least) in
+                [(TERM, least.term), (MARK, least.mark), (NEXT_NUMBER, least.next_number)]
+            {
                 let value = entries.entry(key.to_owned()).or_default();
                 *value = least.max(*value);
             }
-        });
-        if entries.await?[TERM] == self.term { Ok(()) } else { std::future::pending().await }
+        })
+        .await
     }
 
     pub async fn reserve_guest(&self, namespace_uid: &str) -> kube::Result<u32> {
@@ -89,7 +132,7 @@ impl Ledger {
 async fn update(api: &Api<ConfigMap>, change: impl FnOnce(&mut Entries)) -> kube::Result<Entries> {
     let mut ledger = api.get_opt(NAME).await?.unwrap_or_default();
     let read = |(key, text): (String, String)| Ok((key, serde_json::from_str(&text)?));
-    let mut entries = ledger
+    let mut entries: Entries = ledger
         .data
         .take()
         .into_iter()
@@ -97,7 +140,11 @@ async fn update(api: &Api<ConfigMap>, change: impl FnOnce(&mut Entries)) -> kube
         .map(read)
         .collect::<Result<_, _>>()
         .map_err(kube::Error::SerdeError)?;
+    let before = entries.clone();
     change(&mut entries);
+    if entries == before {
+        return Ok(entries);
+    }
     ledger.metadata.name = Some(NAME.to_owned());
     ledger.data =
         Some(entries.iter().map(|(key, value)| (key.clone(), value.to_string())).collect());

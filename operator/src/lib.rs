@@ -21,6 +21,7 @@ mod state;
 mod submit_hosts;
 mod tls;
 mod tunnel;
+mod usage;
 mod watch;
 
 use std::{
@@ -125,20 +126,22 @@ async fn serve_a_term(
     lease.take().await;
 
     let (ledger, opening) = Ledger::begin_term(client, namespace).await;
-    let term = ledger.term;
+    let (term, opening_mark) = (ledger.term, opening.mark);
     let mut state =
         State::new(namespace.clone(), term, opening.first_number, opening.secret, owner::now());
     if settings.ballast_image.is_some() {
         state.share_with_pods();
     }
     opening.guests.into_iter().for_each(|(namespace, uid)| state.set_guest(namespace, uid));
+    state.open_at(opening.mark);
+    state.restore_usage(usage::load(client, namespace).await);
     let loaded =
         futures::future::join(watches.feed_the_state(), guard::start(client, namespace, &handle));
     let (_watches, ()) = inbox.load(&mut state, loaded).await;
     tracing::info!(term, "leading");
 
     let writer = effects::Writer::new(client.clone(), ledger, handle.clone(), settings);
-    let service = service::Service::new(client.clone(), settings, term, handle);
+    let service = service::Service::new(client.clone(), settings, (term, opening_mark), handle);
     tokio::select! {
         reason = inbox.run(state, writer, &lease.holder) => Err(Error::Deposed(reason)),
         Err(error) = service.serve(doors, &authority) => Err(Error::Failed("serve agents and commands", error)),

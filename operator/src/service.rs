@@ -60,6 +60,7 @@ pub struct Service(Arc<Shared>);
 struct Shared {
     state: Handle,
     term: u64,
+    opening_mark: u64,
     leader: Uuid,
     authenticator: Arc<Authenticator>,
     jobs: Api<PbsJob>,
@@ -71,7 +72,12 @@ struct Shared {
 }
 
 impl Service {
-    pub fn new(client: Client, settings: &Settings, term: u64, state: Handle) -> Self {
+    pub fn new(
+        client: Client,
+        settings: &Settings,
+        (term, opening_mark): (u64, u64),
+        state: Handle,
+    ) -> Self {
         let namespace = &settings.namespace;
         Self(Arc::new(Shared {
             configurer: Configurer::new(client.clone(), settings, state.clone()),
@@ -79,6 +85,7 @@ impl Service {
             accounting: Accounting::new(state.clone()),
             state,
             term,
+            opening_mark,
             leader: Uuid::new_v4(),
             authenticator: Arc::new(Authenticator::new(client.clone(), namespace)),
             jobs: Api::namespaced(client, namespace),
@@ -195,6 +202,9 @@ impl Service {
                 }
                 Report::Readings(readings) => {
                     state.tell(move |state| state.readings_reported(&node, readings)).await
+                }
+                Report::Ahead(memory) => {
+                    state.tell(move |state| state.node_is_ahead(node, memory)).await
                 }
                 Report::Answer { ticket, reply } => {
                     self.0.questions.answered(node, ticket, reply).await
@@ -400,6 +410,7 @@ impl Agents for Service {
         let (connection, orders) = Connection::open();
         let _ = connection.send(Order::Welcome {
             term: self.0.term,
+            opening_mark: self.0.opening_mark,
             leader: self.0.leader,
             node: node.clone(),
         });

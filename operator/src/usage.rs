@@ -15,7 +15,9 @@ const KEY: &str = "history.json";
 /// Usage only orders jobs, so one that cannot be read is no reason to start none.
 pub async fn load(client: &Client, namespace: &str) -> History {
     let api = Api::<ConfigMap>::namespaced(client.clone(), namespace);
-    let stored = insist("read the usage", || api.get_opt(NAME)).await.and_then(|stored| stored.data?.remove(KEY));
+    let stored = insist("read the usage", || api.get_opt(NAME))
+        .await
+        .and_then(|stored| stored.data?.remove(KEY));
     serde_json::from_str(stored.as_deref().unwrap_or("{}"))
         .inspect_err(|error| tracing::error!(%error, "cannot read the ConfigMap {NAME}; usage starts from nothing"))
         .unwrap_or_default()
@@ -27,5 +29,7 @@ pub async fn store(client: Client, namespace: &str, history: String) -> kube::Re
         data: Some([(KEY.to_owned(), history)].into()),
         ..ConfigMap::default()
     };
-    Api::namespaced(client, namespace).patch(NAME, &PatchParams::apply(MANAGER).force(), &Patch::Apply(usage)).await
+    Api::namespaced(client, namespace)
+        .patch(NAME, &PatchParams::apply(MANAGER).force(), &Patch::Apply(usage))
+        .await
 }

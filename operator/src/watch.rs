@@ -15,7 +15,7 @@ use kube::{
     core::DeserializeGuard,
     runtime::watcher::{Config, Event, watcher},
 };
-use pbs_crds::{PbsJob, PbsJobSpec, PbsNode, PbsQueue, PbsServer};
+use pbs_crds::{PbsJob, PbsJobSpec, PbsNode, PbsQueue, PbsReservation, PbsServer};
 use pbs_syntax::JobOptions;
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -102,6 +102,7 @@ impl Watches {
             state.set_namespace(name, namespace.and_then(|namespace| namespace.uid()))
         });
         this.follow_by_name::<PbsQueue>(State::set_queue);
+        this.follow_by_name::<PbsReservation>(State::set_reservation);
         this.follow_by_name::<PbsNode>(|state, name, node| {
             state.set_node(name.as_str().into(), node)
         });

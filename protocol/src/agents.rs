@@ -20,13 +20,18 @@ use crate::OutputChunk;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Order {
-    /// An agent obeys no operator with a lower term than one it has obeyed, nor another
-    /// `leader` of the same term, which means that the ledger has gone back.
+    /// An agent obeys no operator with a lower term than one it has obeyed, nor another `leader` of
+    /// the same term, nor one that found a lower mark in the ledger than the agent has been told of.
+    /// It answers those with [`Report::Ahead`].
     Welcome {
         term: u64,
         leader: Uuid,
         node: NodeName,
+        #[serde(default)]
+        opening_mark: u64,
     },
+    /// The ledger has got this far.
+    Remember(Milestone),
     /// What all the node's jobs together may use.
     LimitMemory(Size),
     /// Take a share of the node for a run. Sent once, after the run is in the job's status.
@@ -53,6 +58,16 @@ pub enum Order {
         ticket: u64,
         question: Box<Question>,
     },
+}
+
+/// A state of the ledger. Nodes remember the last, which shows when the store has been put back.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Milestone {
+    pub term: u64,
+    /// Counts up shortly after any job has changed.
+    pub mark: u64,
+    /// No job has this number or a higher one.
+    pub next_number: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -114,6 +129,8 @@ pub enum Stage {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Report {
     Hello(Hello),
+    /// The node knows of a later state than the operator does.
+    Ahead(Milestone),
     Run(RunId, RunState),
     Host(HostReport),
     Readings(crate::Readings),

@@ -59,7 +59,9 @@ impl ErrorCode {
             Self::UnknownAttribute => (15002, Some("Undefined attribute ")),
             Self::InvalidRequest => (15004, Some("Invalid request")),
             Self::Unauthorized => (15007, Some("Unauthorized Request ")),
-            Self::IllegalValue | Self::UnknownReservation => (15016, Some("Illegal attribute or resource value for")),
+            Self::IllegalValue | Self::UnknownReservation => {
+                (15016, Some("Illegal attribute or resource value for"))
+            }
             Self::BadState => (15018, Some("Request invalid for state of job")),
             Self::UnknownQueue => (15020, Some("Unknown queue")),
             Self::QueueDisabled => (15023, Some("Queue is not enabled")),

@@ -1,6 +1,9 @@
 //! A job as its owner describes it, in a manifest or to `qsub`, and the check that it is sound.
 
-use std::{collections::{BTreeMap, HashSet}, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;

@@ -205,7 +205,7 @@ impl ResourceList {
                     let nodes = self.value("nodes").unwrap_or("1");
                     Some(format!("write nodes={nodes}:ppn={value}, with a colon before ppn"))
                 }
-                
+
                 "memory" => Some(format!("write mem={value}")),
                 "time" | "wall" | "wtime" => Some(format!("write walltime={value}")),
                 "cores" | "cpu" => Some(format!("write ncpus={value}")),

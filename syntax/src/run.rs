@@ -190,7 +190,8 @@ impl Outcome {
             message: crate::abridged(&message.into()),
             usage: Usage::default(),
             ended_at: None,
-            is_nodes_fault: false, is_cut_short: false,
+            is_nodes_fault: false,
+            is_cut_short: false,
         }
     }
 }

@@ -8,7 +8,7 @@ metadata:
   name: kube-pbs:{{ $role }}
 rules:
   - apiGroups: [kube-pbs.io]
-    resources: [pbsnodes, pbsqueues, pbsservers]
+    resources: [pbsnodes, pbsqueues, pbsreservations, pbsservers]
     verbs: [get, list, watch]
   - apiGroups: [kube-pbs.io]
     resources: [unixusers]
@@ -36,7 +36,7 @@ rules:
   {{- end }}
   {{- if eq $role "manager" }}
   - apiGroups: [kube-pbs.io]
-    resources: [pbsnodes, pbsqueues, pbsservers]
+    resources: [pbsnodes, pbsqueues, pbsreservations, pbsservers]
     verbs: [create, update, patch, delete, manage]
   {{- end }}
 {{- end }}

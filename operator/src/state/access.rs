@@ -1,7 +1,10 @@
 //! Who may do what through the commands. Every call starts at [`State::authorise`].
 
 use jiff::Timestamp;
-use pbs_crds::{PbsQueueSpec, PbsSessionSpec, Role};
+use pbs_crds::{
+    PbsQueueSpec, PbsSessionSpec, Role,
+    attributes::{Acl, names_user},
+};
 use pbs_syntax::{ErrorCode, NodeName, Refusal, RunId};
 
 use super::{
@@ -84,13 +87,6 @@ impl Rights<'_> {
     }
 }
 
-/// As in Torque, `-name` shuts one out. A list that only does that lets everyone else in.
-fn admits(list: &[String], name: &str) -> bool {
-    let mut allowed = list.iter().filter(|entry| !entry.starts_with('-')).peekable();
-    !list.iter().any(|entry| entry.strip_prefix('-') == Some(name))
-        && (allowed.peek().is_none() || allowed.any(|entry| entry == name))
-}
-
 impl State {
     pub(super) fn authorise<'a>(&self, caller: &'a Caller) -> Result<Rights<'a>, Refusal> {
         let sees_all_jobs = self.settings.query_other_jobs;
@@ -132,8 +128,10 @@ impl State {
             )));
         }
         let role = match is_submit_host {
-            true if uid == 0 || self.settings.managers.contains(user) => Role::Manager,
-            true if self.settings.operators.contains(user) => Role::Operator,
+            true if uid == 0 || names_user(&self.settings.managers, user, node.as_str()) => {
+                Role::Manager
+            }
+            true if names_user(&self.settings.operators, user, node.as_str()) => Role::Operator,
             _ => Role::User,
         };
         Ok(Rights {
@@ -152,24 +150,21 @@ impl State {
         (name, queue): (&str, &PbsQueueSpec),
         Submitter { user, host, .. }: Submitter,
     ) -> Result<(), Refusal> {
-        let shuts_out = |list: &[String], is_on: Option<bool>, name: &str| {
-            is_on != Some(false) && !admits(list, name)
-        };
-        let (server, host_name) = (&self.settings, host.map_or("", NodeName::as_str));
-        let objection = if host.is_some()
-            && server.acl_host_enable == Some(true)
-            && !admits(&server.acl_hosts, host_name)
-        {
+        let (server, host) = (&self.settings, host.map(NodeName::as_str));
+        let server_hosts = Acl::new(&server.acl_hosts, server.acl_host_enable.or(Some(false)));
+        let objection = if let Some(host_name) = host.filter(|_| !server_hosts.admits_host(host)) {
             format!(
                 "host ACL rejected the submitting host: {host_name} is not in the server's aclHosts"
             )
-        } else if shuts_out(&server.acl_users, server.acl_user_enable, user) {
+        } else if !Acl::new(&server.acl_users, server.acl_user_enable).admits_user(user, host) {
             format!(
                 "user ACL rejected the submitting user: user {user} is not in the server's aclUsers"
             )
-        } else if shuts_out(&queue.acl_users, queue.acl_user_enable, user) {
+        } else if Acl::new(&queue.acl_groups, queue.acl_group_enable).is_shut() {
+            format!("group ACL rejected the submitting user: queue {name} lists no group")
+        } else if !Acl::new(&queue.acl_users, queue.acl_user_enable).admits_user(user, host) {
             format!("user ACL rejected the submitting user: user {user}, queue {name}")
-        } else if shuts_out(&queue.acl_hosts, queue.acl_host_enable, host_name) {
+        } else if !Acl::new(&queue.acl_hosts, queue.acl_host_enable).admits_host(host) {
             format!(
                 "host ACL rejected the submitting host: queue {name} takes jobs only from qsub on {}",
                 queue.acl_hosts.join(", ")

@@ -50,7 +50,12 @@ pub fn may_pass(refusal: &Refusal) -> bool {
     use ErrorCode::*;
     matches!(
         refusal.code,
-        NoDefaultQueue | UnknownQueue | UnknownReservation | QueueDisabled | TooManyJobs | TooManyForUser
+        NoDefaultQueue
+            | UnknownQueue
+            | UnknownReservation
+            | QueueDisabled
+            | TooManyJobs
+            | TooManyForUser
     )
 }
 

@@ -9,8 +9,8 @@ use pbs_crds::{
 };
 use pbs_protocol::{JobContext, RunAs};
 use pbs_syntax::{
-    IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, RunId, ServerName,
-    Terms, Usage,
+    IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, RunId,
+    ServerName, Terms, Usage,
 };
 
 use super::{

@@ -23,8 +23,9 @@ mod nodes;
 pub mod overview;
 mod pods;
 mod quotas;
-mod retention;
 mod reservations;
+mod restoration;
+mod retention;
 mod runs;
 mod scheduling;
 mod sharing;
@@ -38,9 +39,7 @@ mod templates;
 mod tests;
 mod views;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
-};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 pub use access::Caller;
 pub use admission::{Guard, Secret};
@@ -51,8 +50,8 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
 pub use mail::Mail;
 use pbs_crds::{
-    JobCounts, PbsJob, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsReservationStatus, PbsServer, PbsServerSpec,
-    PbsServerStatus,
+    JobCounts, PbsJob, PbsNodeStatus, PbsQueue, PbsQueueStatus, PbsReservationStatus, PbsServer,
+    PbsServerSpec, PbsServerStatus,
 };
 use pbs_scheduler::Scheduler;
 use pbs_syntax::{JobNumber, NodeName, ServerName};
@@ -77,6 +76,10 @@ pub enum Effect {
     DeleteJob(ObjectKey),
     /// Move the ledger on to this number; answer with [`State::numbers_reserved`].
     ReserveNumbers(u64),
+    /// Count the ledger's mark up; answer with [`State::marked`].
+    Mark,
+    /// Move the ledger on at least this far, and begin a new term.
+    Leap(pbs_protocol::Milestone),
     /// Give the namespace with this UID a guest; answer with [`State::set_guest`].
     ReserveGuest(String),
     /// With the UID of the Node, which owns it.
@@ -152,6 +155,7 @@ pub struct State {
     /// The `qsub` jobs being created, by object name.
     creating: HashMap<String, submission::Creation>,
     retention: retention::Retention,
+    restoration: restoration::Restoration,
 
     touched: BTreeSet<(JobNumber, Uuid)>,
     should_schedule: bool,
@@ -193,6 +197,7 @@ impl State {
     }
 
     pub fn step(&mut self) -> Vec<Effect> {
+        self.count_witnesses();
         self.settle_touched();
         if std::mem::take(&mut self.should_schedule) {
             self.schedule_among_pods();
@@ -229,11 +234,14 @@ impl State {
         self.resume_nodes();
         self.wake_due_jobs();
         self.follow_agenda();
+        self.keep_marks();
         // Ballast lingers, and is tried again, by the clock.
         self.should_schedule |= self.nodes.values().any(NodeEntry::has_ballast_in_motion)
             || !self.sharing.waiting.is_empty();
         if self.has_heard_from_nodes() {
-            self.review_silent_nodes();
+            if self.require_sound_store().is_ok() {
+                self.review_silent_nodes();
+            }
             self.review_reasons();
             self.write_summaries();
         }
@@ -257,12 +265,16 @@ impl State {
     pub fn set_server(&mut self, server: Option<PbsServer>) {
         let most_slots = self.settings.max_slot_limit;
         self.settings = server.as_ref().map(|server| server.spec.clone()).unwrap_or_default();
+        let was_sparing = self.may_have_lost_jobs();
         self.server = server;
+        if was_sparing {
+            self.end_all_strays();
+        }
         self.numbers.next =
             self.numbers.next.max(self.settings.next_job_number.unwrap_or(0).into());
         if most_slots != self.settings.max_slot_limit {
- self.touched.extend(self.unfinished.clone());
- }
+            self.touched.extend(self.unfinished.clone());
+        }
         self.apply_policy();
         self.nodes
             .keys()

@@ -42,6 +42,8 @@ pub struct NodeEntry {
     memory_limit: u64,
     /// Every run that may have processes here, including those of deleted jobs.
     pub holds: BTreeMap<RunId, Slice>,
+    /// The jobs whose output it kept when it connected, until they have been checked.
+    pub kept_outputs: Vec<uuid::Uuid>,
     resting_until: Option<Timestamp>,
     /// The jobs and users whose launches have failed here since one last succeeded.
     failures: BTreeSet<String>,
@@ -148,7 +150,8 @@ impl State {
         {
             self.nodes.remove(name);
             self.scheduler.remove_node(name);
- self.reservations.nodes_changed();
+            self.witness_changed(name);
+            self.reservations.nodes_changed();
             return;
         }
         let labels =
@@ -184,7 +187,13 @@ impl State {
         let template = node.template.clone().unwrap_or_default();
         let earlier = self.scheduler.node(name);
         let mut books = earlier.cloned().unwrap_or_default();
-        books.switch = self.settings.policy.switch_label.as_ref().and_then(|label| labels.get(label)).map(|switch| switch.as_str().into());
+        books.switch = self
+            .settings
+            .policy
+            .switch_label
+            .as_ref()
+            .and_then(|label| labels.get(label))
+            .map(|switch| switch.as_str().into());
         books.properties = template
             .properties
             .into_iter()
@@ -255,6 +264,7 @@ impl State {
         (node.host_report, node.memory_limit, node.checks) = (hello.host, 0, None);
         // Restarting its agent is how an administrator says that a node has been mended.
         node.resting_until = None;
+        node.kept_outputs = hello.outputs;
         let reported: BTreeSet<_> = hello.runs.iter().map(|run| run.id).collect();
         let untraced: Vec<_> =
             node.holds.keys().filter(|id| !reported.contains(id)).copied().collect();
@@ -269,6 +279,10 @@ impl State {
             let outcome = match placements.any(|placement| {
                 placement.slice.node == *name && placement.incarnation == hello.incarnation
             }) {
+                true if self.may_have_lost_jobs() => Outcome::new(
+                    Cause::Lost,
+                    "its result was lost with the store that was restored",
+                ),
                 true => Outcome::new(Cause::NotStarted, ""),
                 false => Outcome::new(
                     Cause::Lost,
@@ -279,32 +293,24 @@ impl State {
         }
         for run in hello.runs {
             let is_live = !matches!(run.state, RunState::Ended(_));
-            match self
-                .jobs
-                .get_mut(&run.id.job)
-                .map(|job| job.runs.get_mut(&run.id.attempt).and_then(|known| known.peer_mut(name)))
-            {
-                Some(Some(peer)) if !matches!(peer.state, RunState::Ended(_)) => {
-                    (peer.told_to_start, peer.told_to_stop, peer.told_course) = (false, false, 0)
+            let is_sparing = self.may_have_lost_jobs();
+            if let Some(job) = self.jobs.get_mut(&run.id.job) {
+                if let Some(peer) =
+                    job.runs.get_mut(&run.id.attempt).and_then(|known| known.peer_mut(name))
+                {
+                    (peer.told_to_start, peer.told_to_stop, peer.told_course) = (false, false, 0);
                 }
-                Some(_) if is_live => {
-                    let stop = Stop::new(
-                        Cause::Cancelled,
-                        "it was deleted or queued again while this node was down",
-                    );
-                    self.send(name, Order::Stop(run.id, stop));
+                // An attempt that the store has lost keeps its number.
+                if is_sparing && run.id.attempt < u32::MAX / 2 {
+                    job.attempts = job.attempts.max(run.id.attempt);
                 }
-                None if is_live => _ = self.send(name, Order::Stop(run.id, deleted())),
-                _ => {}
             }
             if let Some(slice) = run.slice.filter(|slice| is_live && slice.node == *name) {
                 self.hold(run.id, &slice);
             }
             self.run_changed(name, run.id, run.state);
         }
-        for job in hello.outputs.into_iter().filter(|job| !self.jobs.contains_key(job)) {
-            self.send(name, Order::DiscardOutput(job));
-        }
+        self.witness_changed(name);
     }
 
     fn is_current(&self, name: &NodeName, connection: &Connection) -> bool {

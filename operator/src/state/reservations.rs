@@ -54,7 +54,8 @@ impl State {
         }
         let plans = self.reservations.entries.values().map(|entry| entry.plan.clone());
         self.scheduler.set_reservations(plans.collect());
-        let next = self.reservations.entries.values().filter_map(|entry| entry.plan.windows.first());
+        let next =
+            self.reservations.entries.values().filter_map(|entry| entry.plan.windows.first());
         self.reservations.review_at = next.map(|window| window.end).min();
     }
 
@@ -69,26 +70,41 @@ impl State {
         };
         let windows = spec.windows(self.now);
         entry.problem = windows.as_ref().err().map(|refusal| ("BadSetting", refusal.to_string()));
-        let (windows, goes_on) = windows.map(|windows| (windows.times, windows.goes_on)).unwrap_or_default();
+        let (windows, goes_on) =
+            windows.map(|windows| (windows.times, windows.goes_on)).unwrap_or_default();
         let mut plan = Reservation { name, nodes: BTreeSet::new(), access, windows, goes_on };
-        plan.nodes = self.scheduler.pick_nodes(&plan, (&spec.nodes, spec.node_count), &entry.plan.nodes, self.now);
+        plan.nodes = self.scheduler.pick_nodes(
+            &plan,
+            (&spec.nodes, spec.node_count),
+            &entry.plan.nodes,
+            self.now,
+        );
         let (found, wanted) = (plan.nodes.len(), spec.node_count.unwrap_or(1) as usize);
         if found < wanted && !plan.windows.is_empty() {
-            entry.problem = Some(("TooFewNodes", format!("it needs {wanted} nodes, and {found} match")));
+            entry.problem =
+                Some(("TooFewNodes", format!("it needs {wanted} nodes, and {found} match")));
         }
         let has_new_nodes = plan.nodes != entry.plan.nodes;
         entry.plan = plan;
         if has_new_nodes {
             // So that the next one is given other nodes, if it can be.
-            self.scheduler.set_reservations(self.reservations.entries.values().map(|entry| entry.plan.clone()).collect());
+            self.scheduler.set_reservations(
+                self.reservations.entries.values().map(|entry| entry.plan.clone()).collect(),
+            );
         }
     }
 
     /// Each reservation with the status that it should have.
-    pub(super) fn reservation_statuses(&self) -> impl Iterator<Item = (&PbsReservation, PbsReservationStatus)> {
+    pub(super) fn reservation_statuses(
+        &self,
+    ) -> impl Iterator<Item = (&PbsReservation, PbsReservationStatus)> {
         self.reservations.entries.values().map(|Entry { object, plan, problem }| {
             let window = plan.windows.first();
-            let state = window.map_or("Over", |window| if window.start <= self.now { "Active" } else { "Pending" });
+            let state =
+                window.map_or(
+                    "Over",
+                    |window| if window.start <= self.now { "Active" } else { "Pending" },
+                );
             let earlier = object.status.as_ref().map_or(&[][..], |status| &status.conditions);
             let status = PbsReservationStatus {
                 observed_generation: object.metadata.generation.unwrap_or(0),

@@ -6,8 +6,7 @@ use jiff::Timestamp;
 use pbs_crds::{Placement, Reason, RunStatus};
 use pbs_protocol::{Launch, Order, RunTerms};
 use pbs_syntax::{
-    Cause, Course, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage,
-    exec_host,
+    Cause, Course, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage, exec_host,
 };
 use uuid::Uuid;
 
@@ -34,7 +33,7 @@ pub struct Run {
     pub stored_course: u32,
     /// The nodes on which it is taken for over without their word.
     pub unconfirmed: Vec<NodeName>,
-    }
+}
 
 #[derive(Clone)]
 pub struct Peer {
@@ -61,13 +60,7 @@ impl Run {
     }
 
     fn booked(status: RunStatus) -> Self {
-        Self {
-            status,
-            peers: None,
-            order: None,
-            stored_course: 0,
-            unconfirmed: Vec::new(),
-        }
+        Self { status, peers: None, order: None, stored_course: 0, unconfirmed: Vec::new() }
     }
 
     pub fn element(&self) -> u32 {
@@ -231,7 +224,7 @@ impl State {
 
     /// Notes a start that the scheduler has booked. Nothing is sent before it is stored.
     pub(super) fn book(&mut self, id: RunId, index: Option<u32>, slices: Vec<Slice>) {
- let uid = id.job;
+        let uid = id.job;
         let nodes: Vec<_> = slices.iter().map(|slice| self.placement(slice.clone())).collect();
         let Some(job) = self.jobs.get_mut(&uid) else { return };
         let Some(index) = index.or_else(|| job.unheld().first()) else { return };
@@ -416,8 +409,8 @@ impl State {
             }
         }
         if orders.iter().any(|(_, order)| matches!(order, Order::Stop(..))) {
- self.scheduler.run_is_ending(id);
- }
+            self.scheduler.run_is_ending(id);
+        }
         orders.into_iter().for_each(|(node, order)| _ = self.send(&node, order));
     }
 

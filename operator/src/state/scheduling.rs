@@ -32,7 +32,12 @@ pub struct Agenda {
 }
 
 /// One copy of a job that has waited since `eligible_at`.
-pub fn for_scheduler(party: &Party, options: &JobOptions, terms: &Terms, (arrival, eligible_at): (u64, Timestamp)) -> pbs_scheduler::Job {
+pub fn for_scheduler(
+    party: &Party,
+    options: &JobOptions,
+    terms: &Terms,
+    (arrival, eligible_at): (u64, Timestamp),
+) -> pbs_scheduler::Job {
     let Party { queue, user, group, account } = party;
     pbs_scheduler::Job {
         owner: Owner {
@@ -46,7 +51,10 @@ pub fn for_scheduler(party: &Party, options: &JobOptions, terms: &Terms, (arriva
         arrival,
         eligible_at,
         copies: 1,
-        reservation: options.resources.value("advres").map(|name| PbsQueue::object_name(name).into()),
+        reservation: options
+            .resources
+            .value("advres")
+            .map(|name| PbsQueue::object_name(name).into()),
         rerunnable: options.is_rerunnable(),
     }
 }
@@ -54,14 +62,21 @@ pub fn for_scheduler(party: &Party, options: &JobOptions, terms: &Terms, (arriva
 impl Job {
     fn for_scheduler(&self) -> Option<pbs_scheduler::Job> {
         let since = (self.place().0, self.eligible_at.unwrap_or(self.created_at));
-        Some(for_scheduler(&self.party(self.queue.as_ref()?), &self.options, self.terms.as_ref()?, since))
+        Some(for_scheduler(
+            &self.party(self.queue.as_ref()?),
+            &self.options,
+            self.terms.as_ref()?,
+            since,
+        ))
     }
 
     /// How many more of its elements may run now; `None` if none waits for the scheduler.
     fn copies(&self, most_slots: Option<u32>) -> Option<u64> {
         let (terms, _) = self.terms.as_ref().zip(self.eligible_at)?;
-        let limits = terms.array.iter().flat_map(|array| array.slot_limit.into_iter().chain(most_slots));
-        let room = limits.map(u64::from).fold((MOST_SLICES / terms.request.node_count()).max(1), u64::min);
+        let limits =
+            terms.array.iter().flat_map(|array| array.slot_limit.into_iter().chain(most_slots));
+        let room =
+            limits.map(u64::from).fold((MOST_SLICES / terms.request.node_count()).max(1), u64::min);
         let free = self.unheld().len();
         (free > 0 && self.not_before.is_none() && self.stored.parked_until.is_none())
             .then(|| free.min(room.saturating_sub(self.runs.len() as u64)))
@@ -73,7 +88,8 @@ impl State {
     pub(super) fn offer(&mut self, uid: Uuid) {
         let Some(job) = self.jobs.get(&uid) else { return };
         let copies = job.copies(self.settings.max_slot_limit);
-        let offer = copies.and_then(|copies| Some(pbs_scheduler::Job { copies, ..job.for_scheduler()? }));
+        let offer =
+            copies.and_then(|copies| Some(pbs_scheduler::Job { copies, ..job.for_scheduler()? }));
         self.should_schedule |= self.scheduler.set_job(job.number, offer);
     }
 
@@ -95,10 +111,11 @@ impl State {
     pub(super) fn schedule(&mut self) {
         self.review_reservations();
         let (jobs, by_number) = (&mut self.jobs, &self.by_number);
-        let Decisions { starts, evictions, resumes, next_cycle } = self.scheduler.cycle(self.now, |number| {
-            let job = by_number.get(&number).and_then(|uid| jobs.get_mut(uid));
-            job.map_or(RunId { job: Uuid::nil(), attempt: 0 }, Job::next_run)
-        });
+        let Decisions { starts, evictions, resumes, next_cycle } =
+            self.scheduler.cycle(self.now, |number| {
+                let job = by_number.get(&number).and_then(|uid| jobs.get_mut(uid));
+                job.map_or(RunId { job: Uuid::nil(), attempt: 0 }, Job::next_run)
+            });
         self.agenda.next_cycle = next_cycle;
         for Start { run, slices, .. } in starts {
             self.book(run, None, slices);
@@ -118,10 +135,14 @@ impl State {
         self.require_sound_store()?;
         let job = self.job_mut(target.uid)?;
         let elements = target.elements_of(job).intersection(&job.unheld());
-        let Some(described) = job.for_scheduler().filter(|_| job.eligible_at.is_some() && !elements.is_empty()) else {
+        let Some(described) =
+            job.for_scheduler().filter(|_| job.eligible_at.is_some() && !elements.is_empty())
+        else {
             return Err(bad_state(if job.runs.is_empty() { "HELD" } else { "RUNNING" }));
         };
-        let room = (MOST_SLICES / described.request.node_count()).max(1).saturating_sub(job.runs.len() as u64);
+        let room = (MOST_SLICES / described.request.node_count())
+            .max(1)
+            .saturating_sub(job.runs.len() as u64);
         for (started, index) in elements.iter().take(room as usize).enumerate() {
             let run = RunId { job: target.uid, attempt: self.job_mut(target.uid)?.attempts + 1 };
             match self.scheduler.start_now(run, &described, hosts, self.now) {
@@ -139,7 +160,8 @@ impl State {
     /// Frees the cores of a suspended run on a node that says that it has stopped.
     pub(super) fn note_suspension(&mut self, id: RunId, node: &NodeName, state: &RunState) {
         if let (Some(Run { status, .. }), RunState::Running { course, .. }) = (self.run(id), state)
-            && let Some(suspension) = status.suspension.as_ref().filter(|_| *course == status.course)
+            && let Some(suspension) =
+                status.suspension.as_ref().filter(|_| *course == status.course)
         {
             let wants_to_resume = suspension.wants_to_resume;
             self.scheduler.suspended_on(id, node, self.now);
@@ -149,12 +171,22 @@ impl State {
     }
 
     pub(super) fn learn_from(&mut self, uid: Uuid, run: &Run, ending: Option<&Ending>) {
-        let is_whole = |ending: &&Ending| matches!(ending.remark.reason, Reason::Completed | Reason::NonZeroExit | Reason::Walltime);
-        if let Some((ending, job)) = ending.filter(is_whole).zip(self.jobs.get(&uid).and_then(Job::for_scheduler)) {
+        let is_whole = |ending: &&Ending| {
+            matches!(
+                ending.remark.reason,
+                Reason::Completed | Reason::NonZeroExit | Reason::Walltime
+            )
+        };
+        if let Some((ending, job)) =
+            ending.filter(is_whole).zip(self.jobs.get(&uid).and_then(Job::for_scheduler))
+        {
             self.scheduler.learn(&job, run.status.elapsed(ending.at), self.now);
         }
-        let soon = self.now + STORE_AFTER + SignedDuration::from_secs(self.agenda.usage_bytes as i64 / 2048);
-        self.agenda.store_usage_at = Some(self.agenda.store_usage_at.map_or(soon, |at| at.min(soon)));
+        let soon = self.now
+            + STORE_AFTER
+            + SignedDuration::from_secs(self.agenda.usage_bytes as i64 / 2048);
+        self.agenda.store_usage_at =
+            Some(self.agenda.store_usage_at.map_or(soon, |at| at.min(soon)));
     }
 
     pub fn restore_usage(&mut self, history: History) {
@@ -176,7 +208,8 @@ impl State {
 
     pub(super) fn apply_policy(&mut self) {
         self.scheduler.scheduling = self.settings.scheduling && self.require_sound_store().is_ok();
-        self.agenda.problem = self.scheduler.set_policy(&self.settings.policy, self.settings.caps).err();
+        self.agenda.problem =
+            self.scheduler.set_policy(&self.settings.policy, self.settings.caps).err();
         self.should_schedule = true;
     }
 
@@ -189,9 +222,5 @@ impl State {
             preemptible: spec.preemptible,
         });
         self.scheduler.set_queue(name, queue);
-    }
-
-    pub(super) fn require_sound_store(&self) -> Result<(), Refusal> {
-        Ok(())
     }
 }

@@ -45,7 +45,9 @@ impl<'a> Reasons<'a> {
             Wait::Limit { .. } => Reason::Limit,
             Wait::Preempting => Reason::Preempting,
             Wait::Behind { .. } | Wait::Resuming => Reason::Behind,
-            Wait::Reserved { .. } | Wait::ReservationAhead { .. } | Wait::ReservationUnusable { .. } => Reason::Reservation,
+            Wait::Reserved { .. }
+            | Wait::ReservationAhead { .. }
+            | Wait::ReservationUnusable { .. } => Reason::Reservation,
             Wait::ArrayLimit => Reason::ArrayLimit,
             Wait::NeverFits { .. } => Reason::NeverFits,
             Wait::NodesUnavailable { .. } => Reason::NodesUnavailable,
@@ -53,7 +55,14 @@ impl<'a> Reasons<'a> {
             Wait::Pods { .. } => Reason::Pods,
             Wait::Busy { .. } => Reason::Resources,
         };
-        Some(Remark::new(reason, if self.with_amounts { format!("Not Running: {wait:#}") } else { format!("Not Running: {wait}") }))
+        Some(Remark::new(
+            reason,
+            if self.with_amounts {
+                format!("Not Running: {wait:#}")
+            } else {
+                format!("Not Running: {wait}")
+            },
+        ))
     }
 }
 
@@ -79,7 +88,12 @@ pub fn element_phase(status: &PbsJobStatus, index: u32) -> Phase {
 impl State {
     /// Why those of the job's elements that wait do so.
     pub(super) fn why_waiting(&self, job: &Job, reasons: &mut Reasons) -> Option<Remark> {
-        job.obstacle.clone().or_else(|| job.restraint()).or_else(|| reasons.of(job))
+        let frozen = || {
+            self.restore_notice()
+                .filter(|_| !job.elements.queued.is_empty())
+                .map(|notice| Remark::new(Reason::SchedulingOff, notice))
+        };
+        job.obstacle.clone().or_else(|| job.restraint()).or_else(frozen).or_else(|| reasons.of(job))
     }
 
     fn standing(&self, job: &Job, reasons: &mut Reasons) -> (Phase, Option<Remark>) {

@@ -118,6 +118,7 @@ impl State {
             self.steer(*id, |run| {
                 run.suspension.iter_mut().for_each(|suspension| suspension.wants_to_resume = true)
             });
+            self.scheduler.set_resuming(*id, true);
         }
         self.should_schedule = true;
         (!runs.is_empty()).then_some(()).ok_or_else(|| bad_state("not SUSPENDED"))

@@ -6,7 +6,8 @@ use pbs_crds::{
 };
 use pbs_protocol::Submit;
 use pbs_syntax::{
-    Cause, ErrorCode, JobId, JobNumber, JobOptions, Outcome, Refusal, RunId, RunState, Terms, exec_host,
+    Cause, ErrorCode, JobId, JobNumber, JobOptions, Outcome, Refusal, RunId, RunState, Terms,
+    exec_host,
 };
 use uuid::Uuid;
 
@@ -16,7 +17,8 @@ use super::{
     admission::{self, NO_POLICY},
     entry::{Applicant, Entry, Submitter},
     job::{GUEST, Job},
-    quotas::Party, scheduling::for_scheduler,
+    quotas::Party,
+    scheduling::for_scheduler,
 };
 
 const LONGEST_ARGS: usize = 4096;
@@ -76,11 +78,12 @@ impl State {
             object.spec.options = submit.options;
             return Ok(Some(object));
         }
-        if self.is_policy_settling() {
+        if self.is_policy_settling() || self.awaits_witnesses() {
             return Ok(None);
         } else if self.guard.is_none() {
             return Err(ErrorCode::Unavailable.because(NO_POLICY));
         }
+        self.require_sound_store()?;
         if uid.is_some_and(pbs_syntax::is_system_uid)
             && !self.settings.system_users.iter().any(|user| user == owner)
         {
@@ -136,7 +139,11 @@ impl State {
         let shorten = |text: &str| text[..text.floor_char_boundary(LONGEST_ARGS)].to_owned();
         let may_start = is_in && !options.hold && not_before.is_none();
         let stand_in = RunId { job: Uuid::new_v4(), attempt: 0 };
-        let booked = if may_start { self.book_early(stand_in, &party, &options, &terms) } else { Vec::new() };
+        let booked = if may_start {
+            self.book_early(stand_in, &party, &options, &terms)
+        } else {
+            Vec::new()
+        };
         let (number, run) = (self.take_number(), RunStatus::new(1, None, self.now, booked.clone()));
         let submission = Submission {
             number,
@@ -159,7 +166,8 @@ impl State {
             .insert(Submission::ANNOTATION.to_owned(), serde_json::json!(submission).to_string());
         object.spec.options = options;
         self.tally.add(&party, elements);
-        self.creating.insert(name, Creation { party, elements, number, booked: (stand_in, booked) });
+        self.creating
+            .insert(name, Creation { party, elements, number, booked: (stand_in, booked) });
         Ok(Some(object))
     }
 
@@ -187,14 +195,22 @@ impl State {
         let creation = self.creating.remove(name)?;
         self.tally.take(&creation.party, creation.elements);
         let (run, booked) = creation.booked;
-        booked.iter().for_each(|placement| _ = self.scheduler.release(run, &placement.slice.node, self.now));
+        booked
+            .iter()
+            .for_each(|placement| _ = self.scheduler.release(run, &placement.slice.node, self.now));
         self.should_schedule |= !booked.is_empty();
         Some(creation.number)
     }
 
     /// Finds room for a plain job that has nobody to wait behind, which saves a third of its writes.
-    fn book_early(&mut self, run: RunId, party: &Party, options: &JobOptions, terms: &Terms) -> Vec<Placement> {
-// The annotation that carries the start is not for thousands of nodes.
+    fn book_early(
+        &mut self,
+        run: RunId,
+        party: &Party,
+        options: &JobOptions,
+        terms: &Terms,
+    ) -> Vec<Placement> {
+        // The annotation that carries the start is not for thousands of nodes.
         let is_plain = terms.array.is_none()
             && terms.dependencies == Default::default()
             && terms.request.node_count() <= 64;

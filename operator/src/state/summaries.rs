@@ -149,7 +149,11 @@ impl State {
             .guard
             .is_none()
             .then(|| ("PolicyMissing", NO_POLICY.to_owned()))
-            .or_else(bad_template).or_else(|| self.agenda.problem.as_ref().map(|refusal| ("BadSetting", refusal.to_string())));
+            .or_else(|| self.restore_notice().map(|notice| ("Restored", notice)))
+            .or_else(bad_template)
+            .or_else(|| {
+                self.agenda.problem.as_ref().map(|refusal| ("BadSetting", refusal.to_string()))
+            });
         PbsServerStatus {
             observed_generation: server.metadata.generation.unwrap_or(0),
             conditions: self.health(
@@ -182,8 +186,15 @@ impl State {
                 ));
             }
         }
-        for (object, status) in self.reservation_statuses().filter(|(object, status)| object.status.as_ref() != Some(status)) {
-            changes.push((("reservation", object.name_any()), true, Effect::ReservationStatus(object.name_any(), status)));
+        for (object, status) in self
+            .reservation_statuses()
+            .filter(|(object, status)| object.status.as_ref() != Some(status))
+        {
+            changes.push((
+                ("reservation", object.name_any()),
+                true,
+                Effect::ReservationStatus(object.name_any(), status),
+            ));
         }
         for (name, node) in &self.nodes {
             let is_dedicated = self.sharing.is_possible && node.is_expected() && !node.is_shared;

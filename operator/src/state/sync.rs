@@ -139,6 +139,8 @@ impl State {
 
     /// Takes in a complete list. A job that is missing may only be newer than the list, so it is looked up.
     pub fn observe_all(&mut self, mut objects: Vec<PbsJob>) {
+        // A store that has been put back shows first as a list.
+        self.restoration.has_news = true;
         let known = objects
             .iter()
             .filter_map(|object| object.status.as_ref()?.id)
@@ -193,6 +195,7 @@ impl State {
             let id = RunId { job: uid, attempt: run.status.attempt };
             run.status.nodes.iter().for_each(|placement| self.hold(id, &placement.slice));
         }
+        self.restoration.has_news = true;
         self.by_number.insert(job.number, uid);
         self.by_name.insert((job.key.namespace.clone(), job.key.name.clone()), uid);
         self.retention.add(&job);
@@ -216,6 +219,7 @@ impl State {
         self.unlink(uid);
         self.unlist(uid);
         let job = self.jobs.remove(&uid)?;
+        self.restoration.has_news = true;
         self.by_number.remove(&job.number);
         self.should_schedule |= self.scheduler.set_job(job.number, None);
         let name = (job.key.namespace.clone(), job.key.name.clone());
@@ -401,6 +405,7 @@ impl State {
         match result {
             WriteResult::Gone => return self.job_deleted(uid),
             WriteResult::Stored(object) => {
+                self.restoration.has_news = true;
                 job.stored.parked_until = None;
                 waiters.into_iter().for_each(|waiter| _ = waiter.send(()));
                 self.observe(*object);
@@ -408,6 +413,9 @@ impl State {
             WriteResult::Rejected(cause) => {
                 job.stored.waiters.extend(waiters);
                 self.park(uid, &cause);
+            }
+            WriteResult::Found(object) if version_of(&object) < job.stored.version => {
+                return self.resign("a job is older than it was; has the store been restored?");
             }
             WriteResult::Found(object) => {
                 job.stored.waiters.extend(waiters);

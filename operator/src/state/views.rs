@@ -246,7 +246,17 @@ impl State {
                 group: job.group().to_owned(),
                 holds: job.holds_on(None),
                 outlook: query.outlook.then(|| reasons.forecast.outlook(job.number)).flatten().map(
-                    |pbs_scheduler::Outlook { estimated_start, is_reserved, position, priority }| Outlook { estimated_start, is_reserved, position, priority },
+                    |pbs_scheduler::Outlook {
+                         estimated_start,
+                         is_reserved,
+                         position,
+                         priority,
+                     }| Outlook {
+                        estimated_start,
+                        is_reserved,
+                        position,
+                        priority,
+                    },
                 ),
             },
         }
