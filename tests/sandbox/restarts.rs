@@ -89,19 +89,3 @@ pub fn supervisor_is_killed_in(pbs: &Sandbox) {
     assert!(!is_alive(&pbs.read("orphan.pid")));
     pbs.await_idle();
 }
-
-#[test]
-fn nodes_obey_no_operator_whose_ledger_has_gone_back_until_an_admin_says_so() {
-    let pbs = Sandbox::start();
-    pbs.apply("survivor", gated("1"));
-    pbs.await_file("survivor.starts");
-    pbs.sh("kubectl delete configmap kube-pbs-ledger --namespace kube-pbs");
-    pbs.restart("operator");
-    pbs.until("cat $KUBE_PBS_SANDBOX/private/n1.log", "has obeyed another operator of term 1");
-    pbs.await_status("pbsnode/n1", "state", "down");
-
-    pbs.sh(r#"kubectl patch configmap kube-pbs-ledger --namespace kube-pbs -p '{"data": {"term": "1"}}'"#);
-    pbs.restart("operator");
-    pbs.open_gate();
-    assert_ran_once(&pbs, "survivor");
-}

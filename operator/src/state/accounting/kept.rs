@@ -74,6 +74,7 @@ pub fn view_of(record: Record) -> JobView {
         host: Some(host),
         guest_of: head.guest_of,
         uid: None,
+ group: None, server: None,
         args: String::new(),
         warnings: Vec::new(),
         start: None,
