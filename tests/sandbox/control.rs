@@ -13,10 +13,13 @@ pub fn noted(name: &str) -> String {
 fn holds_and_changes_outlive_the_operator_and_a_second_apply() {
     let pbs = Sandbox::start();
     pbs.sh("echo '{apiVersion: kube-pbs.io/v1alpha1, kind: PbsQueue, metadata: {name: short}, spec: {resourcesMax: {walltime: 600}}}' | kubectl apply -f -");
-    let held = pbs.qsub("-h -l walltime=3600", "echo $PBS_QUEUE $PBS_NP $PBS_JOBNAME $X > held.out");
+    let held =
+        pbs.qsub("-h -l walltime=3600", "echo $PBS_QUEUE $PBS_NP $PBS_JOBNAME $X > held.out");
     assert_has(&pbs.await_state(&held, 'H'), "Hold_Types = u");
     pbs.until(&format!("qmove short {held} 2>&1; qstat -Q short"), "short");
-    pbs.sh(&format!("qmove batch {held}; qalter -l nodes=1:ppn=3,walltime=60 -N renamed -v X=1 {held}"));
+    pbs.sh(&format!(
+        "qmove batch {held}; qalter -l nodes=1:ppn=3,walltime=60 -N renamed -v X=1 {held}"
+    ));
     pbs.sh(&format!("qmove short {held}; qhold -h o {held}"));
     pbs.refuses(&format!("qalter -l walltime=601 {held}"), 190, "queue short max walltime");
 
@@ -53,7 +56,8 @@ fn holds_and_changes_outlive_the_operator_and_a_second_apply() {
 
 #[test]
 fn running_jobs_are_signalled_suspended_extended_and_run_again() {
-    let pbs = Sandbox::start_with(std::process::Command::new(crate::harness::BINARY), &["--nodes=1"]);
+    let pbs =
+        Sandbox::start_with(std::process::Command::new(crate::harness::BINARY), &["--nodes=1"]);
     let script = format!("trap 'echo caught >> caught' USR1; echo attempt; {}", noted("wide"));
     let wide = pbs.qsub("-l nodes=1:ppn=4,mem=64mb,walltime=1000 -o wide.out", &script);
     let pid = pbs.await_file("wide.starts");
@@ -61,7 +65,12 @@ fn running_jobs_are_signalled_suspended_extended_and_run_again() {
     pbs.await_file("caught");
     pbs.refuses(&format!("qalter -l nodes=2 {wide}"), 169, "while job running");
 
-    let [first, second] = ["first", "second"].map(|name| pbs.qsub("-l nodes=1:ppn=4,mem=64mb", &format!("echo {name} >> order; until [ -e go ]; do sleep 0.1; done")));
+    let [first, second] = ["first", "second"].map(|name| {
+        pbs.qsub(
+            "-l nodes=1:ppn=4,mem=64mb",
+            &format!("echo {name} >> order; until [ -e go ]; do sleep 0.1; done"),
+        )
+    });
     pbs.sh(&format!("qorder {first} {second}; qsig -s suspend {wide}"));
     pbs.await_state(&second, 'R');
     pbs.until(&format!("grep State /proc/{pid}/status; pbsnodes n1"), "job-exclusive");
@@ -88,24 +97,39 @@ fn a_chain_applied_backwards_runs_forwards_and_what_cannot_be_met_ends() {
     let pbs = Sandbox::start();
     let step = |name: &str, depend: &str| {
         let script = format!("echo {name} >> $PBS_O_WORKDIR/order");
-        pbs.apply(name, if depend.is_empty() { json!({"script": script}) } else { json!({"script": script, "depend": depend}) });
+        pbs.apply(
+            name,
+            if depend.is_empty() {
+                json!({"script": script})
+            } else {
+                json!({"script": script, "depend": depend})
+            },
+        );
     };
     step("fifth", "on:1");
     step("fourth", "afterany:third,beforeok:fifth");
     step("third", "afterok:second");
     step("second", "afterok:first");
     step("hen", "afterok:egg");
-    assert_has(pbs.await_phase("second", "Held")["comment"].as_str().unwrap(), "does not exist yet");
+    assert_has(
+        pbs.await_phase("second", "Held")["comment"].as_str().unwrap(),
+        "does not exist yet",
+    );
     step("egg", "afterok:hen");
     step("first", "");
     pbs.await_phase("fifth", "Succeeded");
     assert_eq!(pbs.sh("xargs < order"), "first second third fourth fifth");
     pbs.await_phase("hen", "Cancelled");
-    assert_has(pbs.await_phase("egg", "Cancelled")["comment"].as_str().unwrap(), "waits for this one");
+    assert_has(
+        pbs.await_phase("egg", "Cancelled")["comment"].as_str().unwrap(),
+        "waits for this one",
+    );
 
-    let array = pbs.qsub("-t 1-3", &format!("[ $PBS_ARRAYID = 3 ] || exit 0; {UNTIL_GATE}; exit 1"));
+    let array =
+        pbs.qsub("-t 1-3", &format!("[ $PBS_ARRAYID = 3 ] || exit 0; {UNTIL_GATE}; exit 1"));
     let after = |depend: &str| pbs.qsub(&format!("-W 'depend={depend}'"), "true");
-    let [two, all, any] = ["afterokarray:@[][2]", "afterokarray:@[]", "afteranyarray:@[]"].map(|depend| after(&depend.replace('@', &array)));
+    let [two, all, any] = ["afterokarray:@[][2]", "afterokarray:@[]", "afteranyarray:@[]"]
+        .map(|depend| after(&depend.replace('@', &array)));
     let too_late = pbs.qsub(&format!("-h -W 'depend=beforeanyarray:{array}[]'"), "true");
     assert_has(&pbs.await_state(&two, 'C'), "exit_status = 0");
     assert_has(&pbs.await_state(&any, 'H'), "Hold_Types = s");

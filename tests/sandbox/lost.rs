@@ -12,7 +12,8 @@ fn a_job_on_a_silent_node_runs_again_only_on_someones_word() {
     let pbs = Sandbox::start();
     pbs.patch("pbsnode/n1", json!({"offline": true}));
     let names = ["deleted", "forced", "declared", "fragile"];
-    let [deleted, forced, declared, fragile] = names.map(|name| pbs.qsub(if name == "fragile" { "-r n" } else { "" }, &noted(name)));
+    let [deleted, forced, declared, fragile] =
+        names.map(|name| pbs.qsub(if name == "fragile" { "-r n" } else { "" }, &noted(name)));
     let pids = names.map(|name| pbs.await_file(&format!("{name}.starts")));
     pbs.patch("pbsnode/n1", json!({"offline": false}));
     pbs.take_down("n2");
@@ -53,13 +54,19 @@ fn nothing_starts_or_ends_after_the_ledger_has_gone_back_until_a_manager_confirm
     pbs.apply("waiting", json!({"script": "true"}));
     let waiting = pbs.await_phase("waiting", "Queued")["id"].as_str().unwrap().to_owned();
     let unknown = pbs.await_file("unknown.starts");
-    let mark = serde_json::from_str::<serde_json::Value>(&backup).unwrap()["mark"].as_str().unwrap_or("0").to_owned();
+    let mark = serde_json::from_str::<serde_json::Value>(&backup).unwrap()["mark"]
+        .as_str()
+        .unwrap_or("0")
+        .to_owned();
     pbs.until(&format!("cat $KUBE_PBS_SANDBOX/n?/milestone $KUBE_PBS_SANDBOX/n?/*/milestone 2>/dev/null | grep -vc '\"mark\":{mark},'"), "2");
 
     pbs.take_down("operator");
     pbs.sh(&format!("kubectl delete pbsjob unknown; kubectl patch {ledger} --type=json -p '[{{\"op\": \"replace\", \"path\": \"/data\", \"value\": {backup}}}]'"));
     pbs.bring_back("operator");
-    let notice = pbs.until("kubectl get pbsserver pbs -o jsonpath={.status.conditions[0].message}", "restore from a backup");
+    let notice = pbs.until(
+        "kubectl get pbsserver pbs -o jsonpath={.status.conditions[0].message}",
+        "restore from a backup",
+    );
     assert!(is_alive(&unknown));
 
     pbs.sh(notice.rsplit_once("runs: ").unwrap().1);

@@ -24,7 +24,8 @@ fn one_node() -> Sandbox {
 fn a_short_job_is_backfilled_and_the_lesser_user_of_the_cluster_goes_first() {
     let pbs = one_node();
     pbs.patch("pbsserver/pbs", json!({"policy": {"order": "easy"}}));
-    let running = pbs.qsub("-A heavy -l nodes=1:ppn=3,walltime=1:00:00", &format!("sleep 2; {UNTIL_GATE}"));
+    let running =
+        pbs.qsub("-A heavy -l nodes=1:ppn=3,walltime=1:00:00", &format!("sleep 2; {UNTIL_GATE}"));
     let wide = pbs.qsub("-A heavy -l nodes=1:ppn=4,walltime=1:00:00", "echo wide >> order");
     let long = pbs.qsub("-A heavy -l walltime=2:00:00", "echo long >> order");
     let short = pbs.qsub("-A heavy -l walltime=10:00", "echo short >> order");
@@ -40,8 +41,13 @@ fn a_short_job_is_backfilled_and_the_lesser_user_of_the_cluster_goes_first() {
     pbs.until("kubectl get configmap kube-pbs-usage -n kube-pbs -o jsonpath={.data}", "heavy");
     pbs.restart("operator");
     let shares = json!({"heavy": {"share": 50}, "light": {"share": 50}});
-    pbs.patch("pbsserver/pbs", json!({"scheduling": false, "policy": {"order": null, "accounts": shares}}));
-    let jobs = ["heavy", "light"].map(|account| pbs.qsub(&format!("-A {account} -l nodes=1:ppn=4"), &format!("echo {account} >> shared")));
+    pbs.patch(
+        "pbsserver/pbs",
+        json!({"scheduling": false, "policy": {"order": null, "accounts": shares}}),
+    );
+    let jobs = ["heavy", "light"].map(|account| {
+        pbs.qsub(&format!("-A {account} -l nodes=1:ppn=4"), &format!("echo {account} >> shared"))
+    });
     pbs.patch("pbsserver/pbs", json!({"scheduling": true}));
     pbs.await_state(&jobs[0], 'C');
     assert_eq!(pbs.sh("xargs < shared"), "light heavy");
@@ -51,9 +57,15 @@ fn a_short_job_is_backfilled_and_the_lesser_user_of_the_cluster_goes_first() {
 fn jobs_of_a_lower_queue_give_way_only_where_it_says_so() {
     let pbs = one_node();
     create(&pbs, "PbsQueue", "urgent", json!({"priority": 10}));
-    let [small, large] = [("small", 1), ("large", 3)].map(|(name, cores)| pbs.qsub(&format!("-l nodes=1:ppn={cores},mem=64mb"), &noted(name)));
+    let [small, large] = [("small", 1), ("large", 3)]
+        .map(|(name, cores)| pbs.qsub(&format!("-l nodes=1:ppn={cores},mem=64mb"), &noted(name)));
     let large_pid = pbs.await_file("large.starts");
-    let urgent = |gate: &str| pbs.qsub("-q urgent -l nodes=1:ppn=2,mem=64mb", &format!("until [ -e {gate} ]; do sleep 0.1; done"));
+    let urgent = |gate: &str| {
+        pbs.qsub(
+            "-q urgent -l nodes=1:ppn=2,mem=64mb",
+            &format!("until [ -e {gate} ]; do sleep 0.1; done"),
+        )
+    };
     let first = urgent("one");
     assert_has(&pbs.await_state(&first, 'Q'), "waiting for other jobs to end");
 
@@ -80,14 +92,20 @@ fn jobs_of_a_lower_queue_give_way_only_where_it_says_so() {
 fn jobs_are_steered_around_reservations_routed_and_held_to_limits() {
     let pbs = Sandbox::start();
     let from_now = |seconds| jiff::Timestamp::now() + jiff::SignedDuration::from_secs(seconds);
-    create(&pbs, "PbsReservation", "repairs", json!({"start": from_now(3600), "duration": "2:00:00"}));
+    create(
+        &pbs,
+        "PbsReservation",
+        "repairs",
+        json!({"start": from_now(3600), "duration": "2:00:00"}),
+    );
     let long = pbs.qsub("-l walltime=1:30:00", "true");
     pbs.await_state(&pbs.qsub("-l walltime=10:00", "true"), 'C');
     assert_has(&pbs.await_state(&long, 'Q'), "reservation repairs has the nodes that it needs");
     pbs.sh("kubectl delete pbsreservation repairs");
     pbs.await_state(&long, 'C');
 
-    let class = json!({"start": from_now(4), "duration": 600, "nodes": ["n2"], "accounts": ["class"]});
+    let class =
+        json!({"start": from_now(4), "duration": 600, "nodes": ["n2"], "accounts": ["class"]});
     create(&pbs, "PbsReservation", "class", class);
     let student = pbs.qsub("-A class -l advres=class,walltime=60", "true");
     let outsider = pbs.qsub("-l nodes=2,walltime=60", "true");

@@ -41,7 +41,9 @@ impl<'a> Reasons<'a> {
             Wait::SchedulingOff => Reason::SchedulingOff,
             Wait::QueueMissing { .. } => Reason::NoQueue,
             Wait::QueueStopped { .. } => Reason::QueueStopped,
-            Wait::Limit { limit: Limit { scope: Scope { queue: Some(_), .. }, .. }, .. } => Reason::QueueLimit,
+            Wait::Limit { limit: Limit { scope: Scope { queue: Some(_), .. }, .. }, .. } => {
+                Reason::QueueLimit
+            }
             Wait::Limit { .. } => Reason::Limit,
             Wait::Preempting => Reason::Preempting,
             Wait::Behind { .. } | Wait::Resuming => Reason::Behind,
