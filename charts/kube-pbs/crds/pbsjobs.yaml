@@ -84,10 +84,7 @@ spec:
                   type: string
                 type: array
               depend:
-                description: >-
-                  Jobs to wait for, such as `afterok:prepare` (`qsub -W depend=`). A job is named
-                  by its id, or by its `metadata.name` in this namespace. The types are `after`,
-                  `afterok`, `afternotok` and `afterany`.
+                description: "Jobs to wait for, such as `afterok:prepare` (`qsub -W depend=`). A job is named by its id, or by its `metadata.name` in this namespace. The types are Torque's: `after`, `afterok`, `afternotok`, `afterany`, their `before` and `array` forms, `on`, `synccount` and `syncwith`."
                 nullable: true
                 type: string
               directivePrefix:
@@ -275,6 +272,12 @@ spec:
             description: Where the job stands. Only the operator writes it.
             nullable: true
             properties:
+              amendments:
+                description: >-
+                  What `qhold`, `qalter`, `qmove` and `qorder` have changed. It is kept here
+                  rather than in the spec, so that applying the manifest again undoes none of it.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               array:
                 description: The elements of an array.
                 nullable: true
@@ -307,10 +310,18 @@ spec:
                           - NoQueue
                           - QueueDisabled
                           - QueueFull
+                          - Routing
                           - Dependency
+                          - Hold
+                          - ExecutionTime
+                          - Suspended
                           - SchedulingOff
                           - QueueStopped
                           - QueueLimit
+                          - Limit
+                          - Preempting
+                          - Behind
+                          - Reservation
                           - ArrayLimit
                           - NeverFits
                           - NodesUnavailable
@@ -444,7 +455,7 @@ spec:
                 nullable: true
                 type: string
               preemptions:
-                description: How many of those attempts gave way to a pod after they had started.
+                description: How many of those attempts were ended after they had started, and queued again.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -461,10 +472,18 @@ spec:
                 - NoQueue
                 - QueueDisabled
                 - QueueFull
+                - Routing
                 - Dependency
+                - Hold
+                - ExecutionTime
+                - Suspended
                 - SchedulingOff
                 - QueueStopped
                 - QueueLimit
+                - Limit
+                - Preempting
+                - Behind
+                - Reservation
                 - ArrayLimit
                 - NeverFits
                 - NodesUnavailable

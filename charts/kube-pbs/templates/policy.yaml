@@ -13,7 +13,7 @@ spec:
       - apiGroups: [kube-pbs.io]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
-        resources: [pbsjobs, pbsjobs/status, pbsnodes/status, pbsqueues/status, pbsservers/status]
+        resources: [pbsjobs, pbsjobs/status, pbsnodes/status, pbsqueues/status, pbsreservations/status, pbsservers/status]
       - apiGroups: [kube-pbs.io]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE]
