@@ -32,6 +32,16 @@ accounting:
   secretName: ""
   urlKey: url
 
+# For Prometheus and Grafana; see docs/monitoring.md.
+monitoring:
+  # These two need the Prometheus Operator.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap that Grafana's sidecar picks up.
+  grafanaDashboard: false
+  # For all three, such as the label by which your Prometheus selects them.
+  labels: {}
+
 operator:
   # One leads, and the others stand by; see docs/faults.md.
   replicas: 2

@@ -65,14 +65,22 @@ pub struct Agent {
     waiting: BTreeMap<RunId, Course>,
     states: mpsc::Receiver<(RunId, RunState)>,
     state_sender: mpsc::Sender<(RunId, RunState)>,
+    readings: watch::Receiver<pbs_protocol::Readings>,
 }
 
 impl Agent {
     /// Takes over the runs that earlier agents left on the node.
     pub fn adopt(host: Arc<Host>) -> io::Result<Self> {
         let (state_sender, states) = mpsc::channel(MOST_PENDING_STATES);
-        let mut agent =
-            Self { host, runs: HashMap::new(), waiting: BTreeMap::new(), states, state_sender };
+        let readings = crate::readings::start(host.clone());
+        let mut agent = Self {
+            host,
+            runs: HashMap::new(),
+            waiting: BTreeMap::new(),
+            states,
+            state_sender,
+            readings,
+        };
         for id in agent.host.spool.runs()? {
             let slice =
                 record::read(&agent.host.spool.run_directory(id))?.map(|(header, _)| header.slice);
@@ -177,6 +185,7 @@ impl Agent {
                 }
                 Some(Ok(_)) = OptionFuture::from(ready.as_ref().map(TcpListener::accept)) => {}
                 Ok(()) = pods.changed() => reports.send(Report::Host(pods.borrow_and_update().clone()))?,
+                Ok(()) = self.readings.changed() => reports.send(Report::Readings(self.readings.borrow_and_update().clone()))?,
                 Some((id, state)) = self.states.recv() => {
                     if self.note(id, state.clone()) {
                         reports.send(Report::Run(id, state))?;

@@ -18,6 +18,7 @@ mod late;
 mod neighbours;
 mod operator;
 mod plan;
+mod readings;
 mod run;
 mod socket;
 mod spawner;

@@ -12,6 +12,7 @@ mod guard;
 mod lease;
 mod ledger;
 mod mail;
+mod metrics;
 mod overload;
 mod owner;
 mod questions;

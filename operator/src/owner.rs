@@ -79,7 +79,10 @@ impl Inbox {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut batch, since) = (Vec::new(), std::time::Instant::now());
         loop {
-            for effect in state.step() {
+            let began = std::time::Instant::now();
+            let effects = state.step();
+            state.stepped(began.elapsed());
+            for effect in effects {
                 match effect {
                     Effect::Resign(reason) => return reason,
                     effect => writer.start(effect),

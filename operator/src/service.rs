@@ -81,7 +81,7 @@ impl Service {
         let namespace = &settings.namespace;
         Self(Arc::new(Shared {
             configurer: Configurer::new(client.clone(), settings, state.clone()),
-            dashboard: Dashboard::new(client.clone(), settings, state.clone()),
+            dashboard: Dashboard::new(state.clone()),
             accounting: Accounting::new(state.clone()),
             state,
             term,

@@ -10,16 +10,19 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use pbs_protocol::TUNNEL_PROTOCOL;
 use tokio::{net::TcpStream, sync::mpsc};
 
-use crate::owner::Handle;
+use crate::{metrics::Metrics, owner::Handle};
 
 pub async fn serve(
     mut connections: mpsc::Receiver<TcpStream>,
     state: Handle,
     tunnels: mpsc::Sender<TcpStream>,
 ) {
+    let metrics = Metrics::default();
     while let Some(stream) = connections.recv().await {
-        let (state, tunnels) = (state.clone(), tunnels.clone());
-        let service = service_fn(move |request| answer(request, state.clone(), tunnels.clone()));
+        let (state, metrics, tunnels) = (state.clone(), metrics.clone(), tunnels.clone());
+        let service = service_fn(move |request| {
+            answer(request, state.clone(), metrics.clone(), tunnels.clone())
+        });
         tokio::spawn(
             http1::Builder::new()
                 .timer(TokioTimer::new())
@@ -32,8 +35,12 @@ pub async fn serve(
 async fn answer(
     request: Request<Incoming>,
     state: Handle,
+    metrics: Metrics,
     tunnels: mpsc::Sender<TcpStream>,
 ) -> http::Result<Response<String>> {
+    if request.uri().path() == "/metrics" {
+        return metrics.answer(&state).await;
+    }
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != TUNNEL_PROTOCOL) {
         // Any other request finds out whether there is a leader, and its state still answers.
         let status = state.ask(|_| StatusCode::OK).await.unwrap_or(StatusCode::SERVICE_UNAVAILABLE);

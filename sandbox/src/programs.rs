@@ -129,7 +129,7 @@ impl Mpi {
 pub struct Unpacked(pub PathBuf);
 
 impl Unpacked {
-    fn get(name: &str, packages: &[&str]) -> Result<Self> {
+    pub fn get(name: &str, packages: &[&str]) -> Result<Self> {
         let unpack = |directory: &Path| {
             let mut command = Command::new("sh");
             command

@@ -5,6 +5,7 @@
 mod accounting;
 mod around;
 mod arrays;
+mod browser;
 mod clients;
 mod commands;
 mod control;

@@ -10,6 +10,7 @@ kind: Service
 metadata:
   name: kube-pbs-operator
   namespace: {{ .Release.Namespace }}
+  labels: {app.kubernetes.io/name: kube-pbs, app.kubernetes.io/component: operator}
 spec:
   selector: {app.kubernetes.io/name: kube-pbs, app.kubernetes.io/component: operator}
   ports:

@@ -238,7 +238,6 @@ impl State {
         job.runs
             .insert(id.attempt, Run::booked(RunStatus::new(id.attempt, index, self.now, nodes)));
         job.must_write = true;
-        self.overview.run_booked(job, self.now);
         self.touch(uid);
     }
 
@@ -248,6 +247,7 @@ impl State {
         let Some(run) = job.runs.get_mut(&id.attempt) else { return };
         *run = Run { stored_course: 0, ..Run::resumed(run.status.clone()) };
         let status = run.status.clone();
+        self.overview.run_launched(job, id, self.instant);
         let Some(terms) = &job.terms else { return };
 
         let queue = job.queue.as_ref().and_then(|name| self.queues.get(name));
@@ -328,6 +328,9 @@ impl State {
                 let has_begun = !matches!(peer.state, RunState::Running { .. })
                     && matches!(state, RunState::Running { session: 1.., usage, .. } if usage == Usage::default());
                 peer.state = state;
+                if has_begun {
+                    self.overview.run_began(id, self.instant);
+                }
                 if has_begun
                     && self
                         .jobs
