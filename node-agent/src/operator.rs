@@ -6,18 +6,17 @@ use futures::{FutureExt, future::select_all};
 use http::{HeaderMap, header::AUTHORIZATION};
 use pbs_protocol::{
     CALL_WINDOW, CONNECTION_WINDOW, GRPC_PORT, OPERATOR_NAME, Order, PING_INTERVAL, PING_TIMEOUT,
-    Report, Transfer, agents_client::AgentsClient,
+    Transfer, agents_client::AgentsClient,
 };
 use pbs_supervisor::at;
-use tokio::sync::{mpsc, watch};
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio::sync::watch;
 use tonic::{
     Streaming,
     metadata::MetadataMap,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
 };
 
-use crate::{Settings, credential::CredentialFile};
+use crate::{Settings, credential::CredentialFile, reports::Reports};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The Service sends some calls to a replica that is dead or paused, until Kubernetes notices.
@@ -76,9 +75,7 @@ impl Operator {
         }
     }
 
-    pub async fn attach(
-        &self,
-    ) -> Result<(mpsc::UnboundedSender<Report>, Streaming<Order>), Box<dyn Error>> {
+    pub async fn attach(&self) -> Result<(Reports, Streaming<Order>), Box<dyn Error>> {
         let authority = Certificate::from_pem(at(&self.ca_file, fs::read(&self.ca_file))?);
         let endpoint = Endpoint::from_shared(self.url.clone())?
             .tls_config(
@@ -105,8 +102,8 @@ impl Operator {
         };
         let channel = select_all((0..MOST_DIALS).map(dial)).await.0?;
 
-        let (reports, outbox) = mpsc::unbounded_channel();
-        let mut request = tonic::Request::new(UnboundedReceiverStream::new(outbox));
+        let (reports, outbox) = Reports::open();
+        let mut request = tonic::Request::new(outbox);
         *request.metadata_mut() = MetadataMap::from_headers(self.credentials()?);
         let orders = AgentsClient::new(channel.clone()).attach(request).await?.into_inner();
         self.channel.send_replace(Some(channel));
