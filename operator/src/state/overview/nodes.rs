@@ -1,0 +1,126 @@
+//! The nodes, with their recent readings.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use pbs_dashboard::{NodeDetail, NodeSummary, Tenant};
+use pbs_protocol::{Answer, FenceState, Levels, Readings};
+use pbs_syntax::{ErrorCode, IndexSet, NodeName, RunId, Slice};
+
+use super::push_within;
+use crate::state::{State, access::Rights, nodes::NodeEntry, templates};
+
+/// Five minutes' worth.
+const KEPT: usize = 30;
+const FRESH_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Recent {
+    at: Duration,
+    latest: Arc<Readings>,
+    past: VecDeque<Levels>,
+}
+
+impl Recent {
+    pub fn is_fresh(&self, instant: Duration) -> bool {
+        instant < self.at + FRESH_FOR
+    }
+}
+
+/// Those that `pbsnodes` shows.
+fn is_listed(node: &NodeEntry) -> bool {
+    node.object.is_some() || node.is_expected()
+}
+
+/// The slots that pods' requests leave to batch, used or not.
+fn slots_for_batch(node: &NodeEntry, slots: u64) -> u64 {
+    if node.is_shared { slots.min(node.as_amount(node.reachable()).cores) } else { slots }
+}
+
+impl State {
+    pub fn readings_reported(&mut self, node: &NodeName, mut readings: Readings) {
+        readings.shared.truncate(Readings::MOST_SHARED);
+        let recent = self.overview.readings.entry(node.clone()).or_default();
+        push_within(KEPT, &mut recent.past, readings.levels);
+        (recent.at, recent.latest) = (self.instant, Arc::new(readings));
+    }
+
+    /// The nodes with `filter` in their name, or as a property.
+    pub(super) fn node_summaries(&self, filter: &str) -> Vec<NodeSummary> {
+        let has_property = |name: &NodeName| {
+            let mut properties =
+                self.cluster.nodes.get(name).into_iter().flat_map(|books| &books.properties);
+            properties.any(|property| property.eq_ignore_ascii_case(filter))
+        };
+        let listed = self.nodes.iter().filter(|(_, node)| is_listed(node));
+        let found = listed.filter(|(name, _)| name.as_str().contains(filter) || has_property(name));
+        found.map(|(name, node)| self.node_summary(name, node)).collect()
+    }
+
+    /// Much cheaper than the node's status, which copies its topology.
+    fn node_summary(&self, name: &NodeName, node: &NodeEntry) -> NodeSummary {
+        let books = self.cluster.nodes.get(name);
+        let (slots, used) = books.map_or((0, 0), |books| (books.cores(), books.used().cores));
+        let is_connected = node.connection.is_some();
+        let outage = if is_connected { node.trouble() } else { Some("its agent is not connected") };
+        let spec = node.object.as_ref().map(|object| &object.spec).filter(|spec| spec.offline);
+        let mark =
+            spec.map(|spec| spec.note.as_deref().unwrap_or("an administrator has marked it"));
+        let recent = self.overview.readings.get(name);
+        let fence = node.host_report.fence.as_ref().filter(|_| node.is_shared && is_connected);
+        NodeSummary {
+            name: name.clone(),
+            outage: outage.map(str::to_owned),
+            offline: node
+                .is_offline()
+                .then(|| node.problem.as_deref().or(mark).unwrap_or("it is cordoned").to_owned()),
+            is_fenced: fence.map(|fence| !matches!(fence, FenceState::Open(_))),
+            slots,
+            used,
+            idle: match books.is_some_and(|books| books.available) {
+                true => slots_for_batch(node, slots).saturating_sub(used),
+                false => 0,
+            },
+            readings: recent
+                .filter(|recent| is_connected && recent.is_fresh(self.instant))
+                .map(|recent| recent.latest.clone()),
+        }
+    }
+
+    pub(super) fn node_detail(&self, rights: &Rights, name: &NodeName) -> Answer<NodeDetail> {
+        let node = self.nodes.get(name).filter(|node| is_listed(node));
+        let node =
+            node.ok_or_else(|| ErrorCode::UnknownNode.because(format!("there is no node {name}")))?;
+        let tenant = |(run, slice): (&RunId, &Slice)| {
+            let job = self.jobs.get(&run.job);
+            let index = job.and_then(|job| job.runs.get(&run.attempt)?.status.index);
+            Tenant {
+                id: job.map(|job| job.id_of(index)),
+                identity: job.filter(|job| rights.may_list(job)).map(|job| {
+                    (job.options.job_name.clone().unwrap_or_default(), job.owner().to_owned())
+                }),
+                slice: slice.clone(),
+            }
+        };
+        let mut tenants: Vec<_> = node.holds.iter().map(tenant).collect();
+        tenants.sort_by_key(|tenant| tenant.slice.cores.first());
+
+        let np = node.object.as_ref().and_then(|object| object.spec.np);
+        let domains = (node.facts.as_ref().zip(node.template.as_ref()))
+            .and_then(|(facts, template)| templates::offer(facts, template, np).ok());
+        let offered: IndexSet =
+            domains.iter().flatten().flat_map(|domain| domain.cores.iter()).collect();
+        let summary = self.node_summary(name, node);
+        let withheld = offered.len() - slots_for_batch(node, offered.len());
+        let recent = self.overview.readings.get(name);
+        Ok(NodeDetail {
+            summary,
+            status: self.node_status(name, node),
+            has_thread_slots: node.has_thread_slots(),
+            pod_slots: withheld
+                .min(node.tenancy.pods.millicpus.div_ceil(node.millicpus_per_slot())),
+            offered,
+            tenants,
+            past: recent.iter().flat_map(|recent| &recent.past).copied().collect(),
+        })
+    }
+}
