@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use pbs_crds::PbsJob;
 use pbs_dashboard::Totals;
 use pbs_protocol::{FenceState, Hello, HostReport, Levels, Readings, Storage};
-use pbs_syntax::{JobNumber, NodeName, RunId, RunState, Size, Usage};
+use pbs_syntax::{JobNumber, NodeName, RunId, RunState, ServerName, Size, Usage};
 use serde_json::{Value, from_value, json};
 use uuid::Uuid;
 
@@ -150,7 +150,14 @@ fn add_job(
     let metadata = json!({"name": uid, "namespace": "default", "uid": uid, "generation": 1, "creationTimestamp": created});
     let mut object: PbsJob = from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
     let key = ObjectKey::of(&object.metadata).unwrap();
-    let seal = Job::from_object(key, object.clone(), JobNumber(0), &state.secret, state.now).seal;
+    let seal = Job::from_object(
+        key,
+        object.clone(),
+        (JobNumber(0), ServerName::or_default("")),
+        &state.secret,
+        state.now,
+    )
+    .seal;
     let admitted = json!({"observedGeneration": 1, "id": number.to_string(), "queue": queue, "eligibleAt": created, "seal": seal});
     status.as_object_mut().unwrap().extend(admitted.as_object().unwrap().clone());
     object.status = Some(from_value(status).unwrap());

@@ -48,7 +48,7 @@ impl State {
     pub(super) fn node_summaries(&self, filter: &str) -> Vec<NodeSummary> {
         let has_property = |name: &NodeName| {
             let mut properties =
-                self.cluster.nodes.get(name).into_iter().flat_map(|books| &books.properties);
+                self.scheduler.node(name).into_iter().flat_map(|books| &books.properties);
             properties.any(|property| property.eq_ignore_ascii_case(filter))
         };
         let listed = self.nodes.iter().filter(|(_, node)| is_listed(node));
@@ -58,7 +58,7 @@ impl State {
 
     /// Much cheaper than the node's status, which copies its topology.
     fn node_summary(&self, name: &NodeName, node: &NodeEntry) -> NodeSummary {
-        let books = self.cluster.nodes.get(name);
+        let books = self.scheduler.node(name);
         let (slots, used) = books.map_or((0, 0), |books| (books.cores(), books.used().cores));
         let is_connected = node.connection.is_some();
         let outage = if is_connected { node.trouble() } else { Some("its agent is not connected") };
