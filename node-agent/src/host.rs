@@ -83,6 +83,9 @@ impl Host {
             }
         };
         pool.create(&topology.cpus(), &topology.numa_nodes())?;
+        for run in pool.end_strays(&spool.runs()?)? {
+            tracing::warn!(%run, "ended a run whose record is gone");
+        }
         let process_table = ProcessTable::of_host()?;
         pool.limit_processes(process_table)?;
         let fence = settings

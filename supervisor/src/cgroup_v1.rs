@@ -93,6 +93,20 @@ impl CgroupV1 {
         read(self.cpuset.parent().unwrap_or(&self.cpuset), "cpuset.cpus")
     }
 
+    /// The one hierarchy in which every run has a cgroup of its own.
+    pub(crate) fn runs_directory(&self) -> &Path {
+        &self.memory
+    }
+
+    /// A frozen process dies only once it is thawed, and a run's name does not tell its freezer.
+    pub(crate) fn thaw_any_of(&self, processes: &[Pid]) {
+        for entry in fs::read_dir(&self.freezer).into_iter().flatten().flatten() {
+            if cgroup::members(&entry.path()).iter().any(|pid| processes.contains(pid)) {
+                let _ = write(&entry.path(), "freezer.state", "THAWED");
+            }
+        }
+    }
+
     pub(crate) fn remove_pool(&self) -> io::Result<()> {
         self.directories().chain([&self.devices]).try_for_each(|directory| remove_tree(directory))
     }

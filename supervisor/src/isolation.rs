@@ -2,7 +2,7 @@
 
 use std::{fs, io, time::Duration};
 
-use pbs_syntax::{IndexSet, Size};
+use pbs_syntax::{IndexSet, RunId, Size};
 use rustix::{
     fs::{major, minor},
     process::{Pid, Signal, kill_process},
@@ -95,6 +95,31 @@ impl Pool {
     pub fn limit_memory(&self, limit: Size) -> io::Result<bool> {
         let Some(pool) = self.cgroup() else { return Ok(true) };
         if pool.memory() > limit.0 { Ok(false) } else { pool.limit_memory(limit).map(|()| true) }
+    }
+
+    /// Kills the runs that are not `known`, and returns them. With its record a run has lost its
+    /// socket, so it would be reported lost and yet go on using cores that are given out again.
+    pub fn end_strays(&self, known: &[RunId]) -> io::Result<Vec<RunId>> {
+        let directory = match self {
+            Self::CgroupV2(pool) => &pool.0,
+            Self::CgroupV1(pool) => pool.runs_directory(),
+            Self::Affinity => return Ok(Vec::new()),
+        };
+        let names = crate::at(directory, fs::read_dir(directory))?.flatten();
+        let runs = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let strays: Vec<RunId> = runs.filter(|run| !known.contains(run)).collect();
+        for name in strays.iter().map(RunId::to_string) {
+            while let members @ [_, ..] = &crate::cgroup::members(&directory.join(&name))[..] {
+                members.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
+                if let Self::CgroupV1(pool) = self {
+                    pool.thaw_any_of(members);
+                }
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            // Nor can its supervisor start anything now.
+            let _ = crate::cgroup::remove_tree(&directory.join(name));
+        }
+        Ok(strays)
     }
 
     pub fn remove(&self) -> io::Result<()> {

@@ -16,6 +16,7 @@ mod failover;
 mod formats;
 mod harness;
 mod kubelets;
+mod limits;
 mod lost;
 mod manifests;
 mod metrics;

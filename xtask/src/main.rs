@@ -66,9 +66,10 @@ fn test(filters: &[String]) -> Result<()> {
     command.arg(format!("--test-threads={}", cores.min(8)));
     // Otherwise the tests that need root are listed as ignored, each with that reason.
     let mut left_out = Vec::new();
+    let has_cgroups = fs::File::options().write(true).open("/sys/fs/cgroup/cpuset/tasks").is_ok();
     if is_root() {
         left_out.push(("vm::", "`cargo xtask test-vm` runs them"));
-        if fs::File::options().write(true).open("/sys/fs/cgroup/cpuset/tasks").is_err() {
+        if !has_cgroups {
             left_out.extend(
                 ["kubelets::", "mpi::", "sharing::", "root::under_cgroups"]
                     .map(|tests| (tests, "this machine has no writable cgroup v1")),
@@ -78,7 +79,12 @@ fn test(filters: &[String]) -> Result<()> {
             .arg("--include-ignored")
             .args(left_out.iter().flat_map(|(tests, _)| ["--skip", tests]));
     }
-    let result = run(&mut command);
+    let mut result = run(&mut command);
+    if !has_cgroups {
+        left_out.push(("chaos", "it needs root and cgroup v1"));
+    } else if filters.is_empty() {
+        result = result.and(chaos::run_briefly());
+    }
     left_out.iter().for_each(|(tests, reason)| println!("Left out {tests}*: {reason}"));
     result
 }
