@@ -1,9 +1,10 @@
-//! Two operators: whatever happens to the leader, the other takes over and no job notices.
+//! Two operators: whatever happens to the leader or to the store, no job notices.
 
 use std::{fs, process::Command};
 
 use crate::{
-    harness::{BINARY, Sandbox, assert_has, eventually},
+    control::noted,
+    harness::{BINARY, Sandbox, assert_has, eventually, is_alive},
     restarts::{assert_ran_once, gated},
 };
 
@@ -105,4 +106,58 @@ fn a_leader_that_wakes_after_its_lease_has_run_out_starts_nothing() {
     ["n1", "n2"].iter().for_each(|service| pbs.signal(service, "CONT"));
     pbs.open_gate();
     assert_ran_once(&pbs, "waiting");
+}
+
+#[test]
+fn restoring_etcd_under_running_jobs_kills_none_and_reruns_none_unasked() {
+    let pbs = start();
+    let on = |node: &str| format!("-l nodes={node}:ppn=4");
+    let throughout = pbs.qsub(&on("n1"), &noted("throughout"));
+    let ended = pbs.qsub(&on("n2"), &noted("ended").replace("gate", "enough"));
+    let ran = pbs.qsub(&on("n2"), "echo $$ >> ran.starts");
+    let stored = "kubectl get pbsjobs -A -o jsonpath={..phase} | tr ' ' '\\n' | sort | xargs";
+    pbs.until(stored, "Queued Running Running");
+    let etcd = pbs.sh("readlink /proc/$(cat $KUBE_PBS_SANDBOX/private/etcd.pid)/exe");
+    let etcdctl = format!("cd $KUBE_PBS_SANDBOX/private; {etcd}ctl");
+    pbs.sh(&format!("{etcdctl} --endpoints=unix://etcd:0 snapshot save backup"));
+
+    let memory = "cat $KUBE_PBS_SANDBOX/n2/milestone";
+    let at_backup = pbs.attempt(memory).stdout;
+    pbs.write("enough", "");
+    let newer = pbs.qsub(&on("n2"), &noted("newer"));
+    let pids = ["throughout", "newer"].map(|name| pbs.await_file(&format!("{name}.starts")));
+    pbs.until(stored, "Running Running Succeeded Succeeded");
+    eventually(|| {
+        if pbs.attempt(memory).stdout == at_backup { Err("no new mark".into()) } else { Ok(()) }
+    });
+
+    let services = ["kube-apiserver", "etcd"];
+    services.iter().for_each(|service| pbs.take_down(service));
+    let peer = "unix://etcd-peer:0";
+    pbs.sh(&format!(
+        "{etcdctl} snapshot restore backup --data-dir=restored --initial-cluster=default={peer} --initial-advertise-peer-urls={peer}
+         rm -r etcd; mv restored etcd"
+    ));
+    services.iter().for_each(|service| pbs.bring_back(service));
+
+    let notice = pbs.until(
+        "kubectl get pbsserver pbs -o jsonpath={.status.conditions[0].message}",
+        "restore from a backup",
+    );
+    pbs.sh(notice.rsplit_once("runs: ").unwrap().1);
+    pbs.until("pbsnodes -l job-exclusive | grep -vc down", "2");
+    assert!(pids.iter().all(|pid| is_alive(pid)));
+    pbs.open_gate();
+    assert_has(&pbs.await_state(&throughout, 'C'), "exit_status = 0");
+    pbs.await_idle();
+    let later = pbs.qsub(&on("n2"), "true");
+    pbs.await_state(&later, 'C');
+    assert!(later.parse::<u64>().unwrap() > newer.parse().unwrap(), "a job number was used again");
+    assert_eq!(pbs.sh("cat *.starts | wc -l"), "4");
+
+    // What ran after the backup runs again only when a manager says so.
+    assert_has(&pbs.await_state(&ended, 'C'), "its result was lost with the store");
+    assert_has(&pbs.await_state(&ran, 'H'), "Hold_Types = s");
+    pbs.sh(&format!("qrls -h s {ran}"));
+    pbs.until("wc -l < ran.starts", "2");
 }
