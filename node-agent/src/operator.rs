@@ -2,7 +2,7 @@
 
 use std::{error::Error, fs, net::SocketAddr, path::PathBuf, time::Duration};
 
-use futures::{FutureExt, future::select_all};
+use futures::future::select_all;
 use http::{HeaderMap, header::AUTHORIZATION};
 use pbs_protocol::{
     CALL_WINDOW, CONNECTION_WINDOW, GRPC_PORT, OPERATOR_NAME, Order, PING_INTERVAL, PING_TIMEOUT,
@@ -19,8 +19,6 @@ use tonic::{
 use crate::{Settings, credential::CredentialFile, reports::Reports};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// The Service sends some calls to a replica that is dead or paused, until Kubernetes notices.
-/// So while one is unanswered, more are made.
 const REDIAL_INTERVAL: Duration = Duration::from_millis(500);
 const MOST_DIALS: u32 = 8;
 
@@ -75,6 +73,27 @@ impl Operator {
         }
     }
 
+    /// The Service sends some calls to a replica that is dead or paused, until Kubernetes notices.
+    /// So a call that fails, or is not soon answered, is followed by another.
+    async fn dial(&self, endpoint: &Endpoint) -> Result<Channel, tonic::transport::Error> {
+        let connect = async || match &self.credential {
+            Some(credential) => credential.connect(endpoint.clone()).await,
+            None => endpoint.connect().await,
+        };
+        let mut dials = Vec::new();
+        for _ in 1..MOST_DIALS {
+            dials.push(Box::pin(connect()));
+            let first = tokio::time::timeout(REDIAL_INTERVAL, select_all(&mut dials)).await;
+            match first.map(|(result, position, _)| (result, position)) {
+                Ok((Ok(channel), _)) => return Ok(channel),
+                Ok((Err(_), position)) => drop(dials.swap_remove(position)),
+                Err(_) => {}
+            }
+        }
+        dials.push(Box::pin(connect()));
+        select_all(dials).await.0
+    }
+
     pub async fn attach(&self) -> Result<(Reports, Streaming<Order>), Box<dyn Error>> {
         let authority = Certificate::from_pem(at(&self.ca_file, fs::read(&self.ca_file))?);
         let endpoint = Endpoint::from_shared(self.url.clone())?
@@ -89,18 +108,7 @@ impl Operator {
             .keep_alive_timeout(PING_TIMEOUT)
             .initial_stream_window_size(CALL_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW);
-        let dial = |round| {
-            let endpoint = &endpoint;
-            async move {
-                tokio::time::sleep(REDIAL_INTERVAL * round).await;
-                match &self.credential {
-                    Some(credential) => credential.connect(endpoint.clone()).await,
-                    None => endpoint.connect().await,
-                }
-            }
-            .boxed()
-        };
-        let channel = select_all((0..MOST_DIALS).map(dial)).await.0?;
+        let channel = self.dial(&endpoint).await?;
 
         let (reports, outbox) = Reports::open();
         let mut request = tonic::Request::new(outbox);

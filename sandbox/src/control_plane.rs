@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     net::{SocketAddr, TcpStream},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -68,12 +68,14 @@ impl ControlPlane {
         client.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         fs::write(layout.private("apiserver-client.crt"), client.self_signed(&key)?.pem())?;
 
-        let service = |name| {
-            let mut command = Command::new(programs.path(name));
+        let service = |program: &Path| {
+            let mut command = Command::new(program);
             command.current_dir(layout.private("")).env_clear();
             command
         };
-        let mut etcd = service("etcd");
+        // It cannot start where a crash has left its sockets.
+        let mut etcd = service(Path::new("/bin/sh"));
+        etcd.args(["-c", r#"rm -f etcd:0 etcd-peer:0; exec "$0" "$@""#]).arg(programs.path("etcd"));
         etcd.args(["--data-dir=etcd", "--heartbeat-interval=50", "--election-timeout=250"]);
         etcd.args(["--listen-client-urls", ETCD_URL, "--advertise-client-urls", ETCD_URL]);
         etcd.args([
@@ -87,7 +89,7 @@ impl ControlPlane {
         processes.wait_for("etcd", || Ok(fs::metadata(layout.private("etcd:0"))?))?;
 
         let (ip, port) = (address.ip().to_string(), address.port().to_string());
-        let mut server = service("kube-apiserver");
+        let mut server = service(programs.path("kube-apiserver"));
         server.args([
             "--etcd-servers",
             ETCD_URL,

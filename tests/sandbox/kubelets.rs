@@ -5,7 +5,10 @@ use std::process::Command;
 use rcgen::{CertificateParams, DnType, Issuer, KeyPair};
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Sandbox, UNTIL_GATE, assert_has};
+use crate::{
+    harness::{BINARY, Sandbox, UNTIL_GATE, assert_has},
+    restarts::{assert_ran_once, gated},
+};
 
 pub const HELM_UPGRADE: &str = "helm upgrade kube-pbs $REPO/charts/kube-pbs --namespace kube-pbs --reuse-values --wait --timeout=10m";
 /// As on a laptop, where there is no node agent.
@@ -97,6 +100,56 @@ fn jobs_run_on_through_upgrades() {
     let pbs = start();
     add_users(&pbs, &["n1", "n2"]);
     jobs_outlive_their_agent_on(&pbs, "n2");
+}
+
+#[test]
+#[ignore = "needs root and cgroup v1"]
+fn on_one_node_a_job_outlives_failovers_a_rolling_update_and_a_reinstall() {
+    let pbs =
+        Sandbox::start_with(Command::new(BINARY), &["--kubelet", "--nodes=1", "--operators=2"]);
+    pbs.apply("survivor", gated("1"));
+    pbs.await_file("survivor.starts");
+    let waiting = pbs.qsub("-l nodes=99", "true");
+    let kubectl = "kubectl --namespace kube-pbs";
+    let leader =
+        format!("{kubectl} get lease kube-pbs -o jsonpath={{.spec.holderIdentity}} | cut -d@ -f1");
+    let settle = || {
+        pbs.sh(&format!("{kubectl} rollout status deployment/kube-pbs-operator --timeout=5m"));
+        pbs.until("pbsnodes -l down | wc -l", "0");
+        // The API server picks a replica at random each time.
+        (0..6).for_each(|_| assert_has(&pbs.sh(&format!("{REMOTE} qstat")), "survivor"));
+    };
+    settle();
+    pbs.sh(&format!("{kubectl} delete pod $({leader})"));
+    settle();
+
+    // Kubernetes still sends callers to a leader that is paused.
+    let pause = format!("kill -STOP $(pgrep -f -- '--identit[y]={}')", pbs.sh(&leader));
+    pbs.on_node("n1", &pause);
+    assert_has(&pbs.sh(&format!("{REMOTE} qstat")), "survivor");
+    pbs.on_node("n1", &pause.replace("STOP", "CONT"));
+
+    let before = pbs.sh(&leader);
+    pbs.sh(&format!("{HELM_UPGRADE} --set operator.resources.requests.memory=129Mi"));
+    settle();
+    assert_ne!(pbs.sh(&leader), before);
+
+    pbs.sh("helm uninstall kube-pbs --namespace kube-pbs --wait");
+    pbs.until(
+        &format!("{kubectl} get pods -l 'app.kubernetes.io/component in (operator,agent)' 2>&1"),
+        "No resources",
+    );
+    pbs.sh("helm install kube-pbs $REPO/charts/kube-pbs --namespace kube-pbs --wait -f $KUBE_PBS_SANDBOX/private/values.json");
+    settle();
+    assert_eq!(
+        pbs.sh(&format!(
+            "{kubectl} get deployment kube-pbs-operator -o jsonpath={{.status.readyReplicas}}"
+        )),
+        "2"
+    );
+    pbs.await_state(&waiting, 'Q');
+    pbs.open_gate();
+    assert_ran_once(&pbs, "survivor");
 }
 
 pub fn jobs_outlive_their_agent_on(pbs: &Sandbox, node: &str) {
