@@ -21,6 +21,7 @@ use tokio::{
 
 use crate::{
     host::{Host, decline},
+    reports::{Reports, Unheard},
     run::{Orders, Relay},
 };
 
@@ -31,8 +32,6 @@ const STRANDED_AFTER: Duration = Duration::from_secs(15 * 60);
 const SILENT_TERMINAL_POLL: Duration = Duration::from_secs(1);
 const MOST_PENDING_STATES: usize = 4096;
 const MOST_PENDING_SIGNALS: usize = 256;
-
-type Reports = mpsc::UnboundedSender<Report>;
 
 struct Run {
     /// `None` if a crash left the run's record empty.
@@ -181,7 +180,7 @@ impl Agent {
             tokio::select! {
                 order = orders.message() => {
                     *last_contact = Instant::now();
-                    self.carry_out(order?.ok_or("the operator hung up")?, &node, &reports);
+                    self.carry_out(order?.ok_or("the operator hung up")?, &node, &reports)?;
                 }
                 Some(Ok(_)) = OptionFuture::from(ready.as_ref().map(TcpListener::accept)) => {}
                 Ok(()) = pods.changed() => reports.send(Report::Host(pods.borrow_and_update().clone()))?,
@@ -255,7 +254,12 @@ impl Agent {
         })
     }
 
-    fn carry_out(&mut self, order: Order, node: &NodeName, reports: &Reports) {
+    fn carry_out(
+        &mut self,
+        order: Order,
+        node: &NodeName,
+        reports: &Reports,
+    ) -> Result<(), Unheard> {
         match order {
             Order::Welcome { .. } => {}
             Order::Steer(id, course) => self.steer(id, course),
@@ -275,7 +279,7 @@ impl Agent {
                 Some(holder) => {
                     let outcome =
                         decline(format!("slots {} are in use by run {holder}", launch.slice.cores));
-                    let _ = reports.send(Report::Run(launch.run, RunState::Ended(outcome)));
+                    reports.send(Report::Run(launch.run, RunState::Ended(outcome)))?;
                 }
             },
             Order::Start(id, peers) => self.tell(id, |orders| orders.start = Some(peers.to_vec())),
@@ -308,6 +312,7 @@ impl Agent {
                 });
             }
         }
+        Ok(())
     }
 
     /// The node is the last judge of whether cores are free.

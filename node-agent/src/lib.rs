@@ -19,6 +19,7 @@ mod neighbours;
 mod operator;
 mod plan;
 mod readings;
+mod reports;
 mod run;
 mod socket;
 mod spawner;

@@ -99,6 +99,8 @@ fn under_cgroups_a_host_outside_submits_until_it_is_revoked() {
     pbs.sh("kube-pbs submit-host revoke n2");
     pbs.until("cat agent.log", "the operator hung up");
     pbs.until("cat agent.log", "cannot renew the credential");
+    // The API server remembers each token for a few seconds.
+    pbs.until(&format!("{THERE} timeout 3 qstat > /dev/null || echo refused"), "refused");
     assert_ne!(pbs.attempt(&format!("{THERE} echo true | timeout 3 qsub")).code, 0);
     assert_eq!(pbs.sh("kubectl get pbsjobs -A -o name | wc -l; kube-pbs submit-host list"), "3");
     pbs.await_state(&job, 'R');
