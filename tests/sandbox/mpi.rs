@@ -12,7 +12,7 @@ const AS_ROOT: &str = "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CO
 const BOTH_NODES: &str = "-j oe -l nodes=n1+n2";
 
 /// Returns each package's `mpirun`, and the program built for it.
-fn install(pbs: &Sandbox) -> [(String, &'static str); 3] {
+pub fn install(pbs: &Sandbox) -> [(String, &'static str); 3] {
     let Mpi { debian, conda } = Mpi::get().unwrap();
     let (debian, conda, here) = (debian.display(), conda.display(), pbs.directory.path().display());
     for node in ["n1", "n2"] {

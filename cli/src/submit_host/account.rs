@@ -32,10 +32,12 @@ fn unreachable(cause: impl std::fmt::Display) -> Refusal {
 
 fn refusal(error: kube::Error) -> Refusal {
     match error {
-        kube::Error::Api(status) if matches!(status.code, 401 | 403 | 404) => ErrorCode::Unauthorized.because(format!(
-            "{}; this takes an administrator of the namespace that KUBE_PBS_NAMESPACE names",
-            status.message
-        )),
+        kube::Error::Api(status) if matches!(status.code, 401 | 403 | 404) => {
+            ErrorCode::Unauthorized.because(format!(
+                "{}; this takes an administrator of the namespace that KUBE_PBS_NAMESPACE names",
+                status.message
+            ))
+        }
         error => unreachable(error),
     }
 }
