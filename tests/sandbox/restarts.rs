@@ -82,10 +82,17 @@ fn a_killed_supervisor_takes_its_job_with_it_and_the_job_says_so() {
 }
 
 pub fn supervisor_is_killed_in(pbs: &Sandbox) {
-    pbs.apply("orphan", json!({"command": ["sh", "-c", "echo $$ >> orphan.pid; echo $PPID > supervisor.pid; exec sleep 600"]}));
+    pbs.apply("orphan", json!({"command": ["sh", "-c", "echo $$ >> orphan.pid; echo $PPID >> supervisor.pid; exec sleep 600"]}));
     pbs.sh(&format!("kill -KILL {}", pbs.await_file("supervisor.pid")));
+    pbs.until("wc -l < orphan.pid", "2");
+    assert!(!is_alive(&pbs.sh("head -1 orphan.pid")));
+
+    // With its script gone as well, nobody can tell whether the job had finished.
+    let second = pbs.until("tail -n +2 supervisor.pid | grep .", "");
+    pbs.sh(&format!("kill -STOP {second}; kill -KILL $(tail -1 orphan.pid)"));
+    await_gone(&pbs.sh("tail -1 orphan.pid"));
+    pbs.sh(&format!("kill -KILL {second}"));
     let status = pbs.await_phase("orphan", "Failed");
-    assert_eq!((&status["reason"], &status["attempts"]), (&json!("Lost"), &json!(1)));
-    assert!(!is_alive(&pbs.read("orphan.pid")));
+    assert_eq!((&status["reason"], &status["attempts"]), (&json!("Lost"), &json!(2)));
     pbs.await_idle();
 }
