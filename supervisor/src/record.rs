@@ -16,6 +16,8 @@ use crate::{Pool, at, line};
 
 pub const FORMAT: u32 = 1;
 const FILE: &str = "record";
+/// A line for when the script has ended by itself. The outcome may follow minutes later.
+pub(crate) const SCRIPT_ENDED: &str = "ScriptEnded";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Header {
@@ -43,9 +45,9 @@ impl Record {
         at(&path, File::options().create(true).append(true).mode(0o600).open(&path)).map(Self)
     }
 
-    pub fn append(&mut self, entry: &impl Serialize) -> io::Result<()> {
+    pub fn append(&self, entry: &impl Serialize) -> io::Result<()> {
         // The leading newline ends whatever a full disk left of the line before.
-        self.0.write_all(&[b"\n", line(entry).as_slice()].concat())
+        (&self.0).write_all(&[b"\n", line(entry).as_slice()].concat())
     }
 
     /// Whether the agent has removed the record, which it does once the result is safe elsewhere.
@@ -57,6 +59,12 @@ impl Record {
         self.0.sync_data()?;
         directory.ancestors().take(2).try_for_each(|directory| File::open(directory)?.sync_all())
     }
+}
+
+/// In doubt it has, since a job that may have finished must not run again.
+pub(crate) fn has_script_ended(directory: &Path) -> bool {
+    let Ok(bytes) = fs::read(directory.join(FILE)) else { return true };
+    bytes.split_inclusive(|byte| *byte == b'\n').any(|entry| entry == line(&SCRIPT_ENDED))
 }
 
 /// The header and the latest state, or `None` if not even the header was written.

@@ -93,7 +93,7 @@ impl<'a> Supervisor<'a> {
         at(directory, fs::create_dir(directory))?;
         fs::set_permissions(directory, Permissions::from_mode(0o711))?;
         let family = Family::new(task, cell, Link::open(directory, agent)?)?;
-        let mut record = Record::open(directory)?;
+        let record = Record::open(directory)?;
         at(directory, record.append(&task.header))?;
         cell.create(task)?;
         launch::stage(task)?;
@@ -175,25 +175,33 @@ impl<'a> Supervisor<'a> {
             )?;
         }
         // Recorded first: whoever finds this run without its supervisor must not take it for unstarted.
-        self.record.append(&RunState::Running {
-            course: 0,
+        let running = |session| RunState::Running {
             address,
-            session: 0,
+            session,
             usage: Usage::default(),
+            course: 0,
             is_suspended: false,
-        })?;
-        let mut watch = Watch::start(self.task, self.cell, address);
+        };
+        self.record.append(&running(0))?;
+        let mut watch = Watch::start(self.task, self.cell, &self.record, address);
         let top = program
             .exec
             .as_ref()
             .map(|exec| launch::launch(self.task, exec, self.cell, address, preamble))
             .transpose()?;
         self.session = top.as_ref().map(|top| top.pid);
-        self.session.into_iter().for_each(|top| self.family.follow(top));
+        if let Some(top) = self.session {
+            self.family.follow(top);
+            let _ = self.record.append(&running(top.as_raw_pid()));
+        }
 
         self.family.door = Some(door);
         let stop = watch.until_end(&mut self.family, top.as_ref());
         self.family.door = None;
+        let is_cut_short = stop.is_some();
+        if !is_cut_short {
+            watch.record_end_of_script();
+        }
         if watch.pace.is_held() {
             self.family.kill();
             self.cell.thaw();
@@ -225,7 +233,12 @@ impl<'a> Supervisor<'a> {
             .zip(program.exec.as_ref())
             .and_then(|(status, exec)| torque_status(status, exec, outcome.cause));
         let usage = watch.usage(&self.family, self.family.reaped_cpu_time, Traffic::default());
-        Ok(Outcome { exit_status: outcome.exit_status.or(own_status), usage, ..outcome })
+        Ok(Outcome {
+            exit_status: outcome.exit_status.or(own_status),
+            usage,
+            is_cut_short,
+            ..outcome
+        })
     }
 
     /// From a process that is the user's: appends the cause of a kill and what the epilogues

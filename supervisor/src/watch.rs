@@ -16,11 +16,14 @@ use crate::{
     isolation::Cell,
     launch::Launched,
     processes::{self, Traffic},
+    record::{Record, SCRIPT_ENDED},
     sys,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_BETWEEN_REPORTS: Duration = Duration::from_secs(30);
+/// From then on a run's record outlasts a crash of the node. Short jobs are spared the disk flush.
+const SYNC_AFTER: Duration = Duration::from_secs(2);
 /// The other nodes let the first be the one to say that the time is up, unless it cannot.
 const OTHER_NODES_GRACE: Duration = Duration::from_secs(30);
 /// A signal is meant for the script, so it waits this long for the login shell to get there.
@@ -29,6 +32,8 @@ const LONGEST_PROFILE: Duration = Duration::from_secs(60);
 pub(crate) struct Watch<'a> {
     task: &'a Task,
     cell: &'a Cell,
+    record: &'a Record,
+    is_synced: bool,
     address: SocketAddr,
     pub pace: Pace<'a>,
     flood: Flood<'a>,
@@ -40,11 +45,13 @@ pub(crate) struct Watch<'a> {
 
 impl<'a> Watch<'a> {
     /// The run's time counts from here.
-    pub fn start(task: &'a Task, cell: &'a Cell, address: SocketAddr) -> Self {
+    pub fn start(task: &'a Task, cell: &'a Cell, record: &'a Record, address: SocketAddr) -> Self {
         let pace = Pace::start(cell, &task.program.limits, !task.program.is_interactive());
         Self {
             task,
             cell,
+            record,
+            is_synced: false,
             address,
             pace,
             flood: Flood::new(task),
@@ -88,6 +95,9 @@ impl<'a> Watch<'a> {
                 {
                     sys::send_signal(top.pid.as_raw_pid(), signal);
                 }
+                if !self.is_synced && elapsed >= SYNC_AFTER {
+                    self.is_synced = self.record.sync(&self.task.directory).is_ok();
+                }
                 if let Some(stop) = self.check(family, top) {
                     return Some(stop);
                 }
@@ -99,6 +109,13 @@ impl<'a> Watch<'a> {
             let left = if self.pace.is_suspended() { Duration::MAX } else { left };
             let until_poll = next_poll.saturating_duration_since(Instant::now());
             family.wait(Some(until_poll.min(left).min(self.pace.patience())));
+        }
+    }
+
+    /// After a crash, a record that says only "running" gets the job run again.
+    pub fn record_end_of_script(&self) {
+        if self.record.append(&SCRIPT_ENDED).is_ok() && self.is_synced {
+            let _ = self.record.sync(&self.task.directory);
         }
     }
 

@@ -46,7 +46,7 @@ fn a_suspended_job_stands_still_on_all_its_nodes() {
 pub fn suspension_holds_in(pbs: &Sandbox) {
     pbs.patch("pbsserver/pbs", json!({"managers": [pbs.sh("id -un")]}));
     pbs.write("tick", TICK);
-    let job = pbs.qsub("-N long -l nodes=2:ppn=4,walltime=600", "pbsdsh -u sh tick");
+    let job = pbs.qsub("-N long -l nodes=2:ppn=4,mem=500mb,walltime=600", "pbsdsh -u sh tick");
     let pids = ["pid.0", "pid.1"].map(|file| pbs.await_file(file));
     pbs.sh(&format!("qsig -s suspend {job}"));
 
@@ -85,11 +85,12 @@ pub fn suspension_holds_in(pbs: &Sandbox) {
 #[test]
 fn a_running_jobs_limits_and_kill_delay_can_be_changed() {
     let pbs = Sandbox::start();
+    pbs.patch("pbsserver/pbs", json!({"killDelay": 150}));
     let extended = pbs.qsub("-l walltime=5", &format!("echo > 1; sleep 6; {UNTIL_GATE}"));
     pbs.await_file("1");
     pbs.sh(&format!("qalter -l walltime=600 {extended}"));
     let shortened = pbs.qsub("-l walltime=600", "echo > 2; sleep 600");
-    let stubborn = pbs.qsub("-K 600", "trap '' TERM; echo > 3; sleep 600");
+    let stubborn = pbs.qsub("", "trap '' TERM; echo > 3; sleep 600");
     let again = pbs.qsub("-N again", &format!("echo >> 4; {UNTIL_GATE}"));
     ["2", "3", "4"].into_iter().for_each(|file| drop(pbs.await_file(file)));
     pbs.sh(&format!("qalter -l walltime=1 {shortened}; qdel -W 0 {stubborn}; qrerun {again}"));
@@ -104,8 +105,9 @@ fn a_running_jobs_limits_and_kill_delay_can_be_changed() {
 #[test]
 fn an_interactive_job_is_there_again_when_it_resumes() {
     let pbs = Sandbox::start();
-    let mut client =
-        pbs.shell("exec script -qec \"qsub -I -d $PWD -S /bin/bash -l nodes=2:ppn=4\" /dev/null");
+    let mut client = pbs.shell(
+        "exec script -qec \"qsub -I -d $PWD -S /bin/bash -l nodes=2:ppn=4,mem=500mb\" /dev/null",
+    );
     let screen = File::create(pbs.directory.path().join("screen")).unwrap();
     let mut client = client.stdin(Stdio::piped()).stdout(screen).spawn().unwrap();
     let mut keys = client.stdin.take().unwrap();
