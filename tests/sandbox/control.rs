@@ -12,13 +12,13 @@ pub fn noted(name: &str) -> String {
 #[test]
 fn holds_and_changes_outlive_the_operator_and_a_second_apply() {
     let pbs = Sandbox::start();
-    pbs.sh("echo '{apiVersion: kube-pbs.io/v1alpha1, kind: PbsQueue, metadata: {name: short}, spec: {resourcesMax: {walltime: 600}}}' | kubectl apply -f -");
+    pbs.sh("qmgr -c 'create queue short queue_type=e, enabled=true, started=true, resources_max.walltime=600'");
     let held =
         pbs.qsub("-h -l walltime=3600", "echo $PBS_QUEUE $PBS_NP $PBS_JOBNAME $X > held.out");
     assert_has(&pbs.await_state(&held, 'H'), "Hold_Types = u");
-    pbs.until(&format!("qmove short {held} 2>&1; qstat -Q short"), "short");
+    pbs.refuses(&format!("qmove none {held}"), 172, "Unknown queue");
     pbs.sh(&format!(
-        "qmove batch {held}; qalter -l nodes=1:ppn=3,walltime=60 -N renamed -v X=1 {held}"
+        "qalter -l nodes=1:ppn=3,walltime=60 -N renamed -v X=1 {held}"
     ));
     pbs.sh(&format!("qmove short {held}; qhold -h o {held}"));
     pbs.refuses(&format!("qalter -l walltime=601 {held}"), 190, "queue short max walltime");

@@ -47,6 +47,8 @@ fn a_job_on_a_silent_node_runs_again_only_on_someones_word() {
 fn nothing_starts_or_ends_after_the_ledger_has_gone_back_until_a_manager_confirms() {
     let pbs = Sandbox::start();
     let ledger = "configmap kube-pbs-ledger --namespace kube-pbs";
+    pbs.apply("first", json!({"script": "true"}));
+    pbs.await_phase("first", "Succeeded");
     let backup = pbs.sh(&format!("kubectl get {ledger} -o jsonpath={{.data}}"));
     for name in ["known", "unknown"] {
         pbs.apply(name, json!({"script": format!("cd $PBS_O_WORKDIR; {}", noted(name)), "resources": {"nodes": "1:ppn=4"}}));

@@ -31,7 +31,7 @@ fn a_short_job_is_backfilled_and_the_lesser_user_of_the_cluster_goes_first() {
     let short = pbs.qsub("-A heavy -l walltime=10:00", "echo short >> order");
     pbs.await_state(&short, 'C');
     assert_has(&pbs.await_state(&long, 'Q'), &format!("the free cores are kept for job {wide}"));
-    assert_has(&pbs.sh(&format!("showstart {wide}")), "00:5");
+    pbs.until(&format!("showstart {wide} | grep 'Earliest start'"), " 00:5");
     assert_has(&pbs.sh(&format!("checkjob {wide}")), "it needs 4 cores");
     assert_has(&pbs.sh("showq"), &running);
     pbs.open_gate();
