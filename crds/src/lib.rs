@@ -12,6 +12,8 @@ mod job;
 mod job_status;
 mod node;
 mod queue;
+#[cfg(test)]
+mod reference;
 mod reservation;
 mod server;
 mod session;

@@ -106,6 +106,7 @@ pub fn place_commands(directory: &Path) -> io::Result<()> {
 }
 
 pub fn install_commands(settings: &Settings) -> io::Result<()> {
+    pbs_supervisor::require_static_binary()?;
     let places = &settings.places;
     place_commands(&places.commands())?;
     for (link, target) in

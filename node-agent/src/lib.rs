@@ -30,6 +30,7 @@ mod topology;
 use std::{io, net::IpAddr, path::PathBuf, sync::Arc};
 
 pub use install::{Places, clean_host, place_commands};
+pub use pbs_supervisor::require_static_binary;
 pub use spool::take_apart;
 pub use submit_only::{SubmitSettings, run_submit_only};
 

@@ -6,7 +6,7 @@ use std::{
     path::{self, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::{output, programs};
 
@@ -23,10 +23,7 @@ pub struct Image {
 
 impl Image {
     pub fn build(&self) -> Result<()> {
-        ensure!(
-            cfg!(target_feature = "crt-static"),
-            "this binary is not static, so it cannot run on other hosts; build it in a checkout with `cargo xtask image`"
-        );
+        pbs_node_agent::require_static_binary()?;
         let work = tempfile::tempdir()?;
         let (context, policy, archive) = (
             work.path().join("context"),

@@ -25,7 +25,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use demo::demo;
 pub use image::Image;
-pub use programs::{Mpi, Unpacked, postgresql};
+pub use programs::{Mpi, Unpacked, linters, postgresql};
 
 use crate::{
     control_plane::ControlPlane, kubelets::Kubelets, processes::Processes, programs::Programs,

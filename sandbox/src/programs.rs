@@ -107,6 +107,11 @@ pub fn postgresql() -> Result<PathBuf> {
     Ok(from_conda("postgresql-18", &["postgresql=18"])?.join("bin"))
 }
 
+/// The `bin` directory of `actionlint` and `cargo-deny`.
+pub fn linters() -> Result<PathBuf> {
+    Ok(from_conda("actionlint-1.7-cargo-deny-0.19", &["actionlint=1.7", "cargo-deny=0.19"])?.join("bin"))
+}
+
 /// Stock MPI packages, to try jobs with.
 pub struct Mpi {
     /// Debian's Open MPI and MPICH, to be laid over a node's `/usr`.

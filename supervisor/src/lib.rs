@@ -73,3 +73,10 @@ fn shell_code(status: std::process::ExitStatus) -> u8 {
     use std::os::unix::process::ExitStatusExt;
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(255) as u8
 }
+
+/// `cargo install` links the program to this machine's libraries, which hosts and images need not have.
+pub fn require_static_binary() -> std::io::Result<()> {
+    cfg!(target_feature = "crt-static").then_some(()).ok_or_else(|| {
+        std::io::Error::other("this binary is not static; use the one from a release's archive, or build one in a checkout")
+    })
+}

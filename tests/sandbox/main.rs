@@ -23,6 +23,7 @@ mod metrics;
 mod mpi;
 mod policy;
 mod qmgr;
+mod release;
 mod restarts;
 mod root;
 mod sandbox;

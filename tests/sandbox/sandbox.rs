@@ -13,7 +13,8 @@ use crate::harness::{BINARY, assert_has, await_gone, is_alive, run};
 
 #[test]
 fn the_demo_shows_pinned_processes_status_and_output() {
-    let ran = run(Command::new(BINARY).arg("demo"));
+    let line = crate::release::readme_blocks()[0].strip_prefix("cargo run -- ").unwrap();
+    let ran = run(Command::new(BINARY).args(line.split('#').next().unwrap().split_whitespace()));
     assert_eq!(ran.code, 0, "{ran:#?}");
     for words in [
         "Hello from job 1.pbs",

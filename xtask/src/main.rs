@@ -3,6 +3,7 @@
 mod bench;
 mod chaos;
 mod clients;
+mod dist;
 mod fuzz;
 mod shell;
 
@@ -23,11 +24,9 @@ enum Chore {
     /// Test the node agent in a virtual machine with systemd and cgroup v2; needs root
     TestVm,
     /// Build the container image, as an archive in the target directory
-    Image {
-        /// Name of the image, such as registry.example.org/kube-pbs:0.1.0
-        #[arg(long)]
-        tag: Option<String>,
-    },
+    Image(dist::Options),
+    /// Build a release: the program, the chart, the image and their checksums
+    Dist(dist::Options),
     /// Install workflow tools from PyPI, and run a workflow with each on the sandbox
     TestClients(clients::Options),
     /// Run jobs through faults, and check the promises; needs root
@@ -49,7 +48,8 @@ fn main() -> Result<()> {
         Chore::Chaos(options) => chaos::run(&options),
         Chore::Fuzz(options) => fuzz::run(&options),
         Chore::TestVm => test_vm(),
-        Chore::Image { tag } => image(tag),
+        Chore::Image(options) => dist::image(&options),
+ Chore::Dist(options) => dist::everything(&options),
         Chore::Bench(options) => bench::run(&options),
     }
 }
@@ -95,15 +95,4 @@ fn test_vm() -> Result<()> {
     run(Command::new("sh").arg(shell::repository().join("xtask/vm/build.sh")).arg(&machine))?;
     run(cargo(&["test", "--workspace", "--test", "sandbox", "--", "--ignored", "vm::"])
         .env("KUBE_PBS_VM", machine))
-}
-
-fn image(tag: Option<String>) -> Result<()> {
-    run(&mut cargo(&["build", "--release"]))?;
-    let archive = shell::target_directory()?.join("kube-pbs-image.tar");
-    run(Command::new(shell::binary("release")?)
-        .arg("image")
-        .args(tag.map(|tag| format!("--tag={tag}")))
-        .arg(&archive))?;
-    println!("{}", archive.display());
-    Ok(())
 }

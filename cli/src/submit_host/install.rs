@@ -74,6 +74,7 @@ impl Places {
 
     /// Returns what to tell the administrator.
     pub async fn install(&self, credential: &SubmitHostCredential) -> io::Result<String> {
+        pbs_supervisor::require_static_binary()?;
         replace_privately(&self.credential(), &line(credential))?;
         // The agent links the commands when it starts.
         let program = self.state_dir.join("agent");
