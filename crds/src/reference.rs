@@ -8,9 +8,13 @@ pub fn reference(definitions: &[Value]) -> String {
         .to_owned();
     for definition in definitions {
         let schema = &definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
-        let (kind, scope) = (text(&definition["spec"]["names"]["kind"]), text(&definition["spec"]["scope"]));
+        let (kind, scope) =
+            (text(&definition["spec"]["names"]["kind"]), text(&definition["spec"]["scope"]));
         let scope = if scope == "Cluster" { "Cluster-wide" } else { scope };
-        page += &format!("\n## {kind}\n\n{} {scope}.\n\n| Field | Type | Meaning |\n| --- | --- | --- |\n", text(&schema["description"]));
+        page += &format!(
+            "\n## {kind}\n\n{} {scope}.\n\n| Field | Type | Meaning |\n| --- | --- | --- |\n",
+            text(&schema["description"])
+        );
         for part in ["spec", "status"] {
             list_fields(&mut page, part, &schema["properties"][part]);
         }
@@ -25,7 +29,11 @@ fn text(value: &Value) -> &str {
 fn list_fields(page: &mut String, path: &str, schema: &Value) {
     for (name, field) in schema["properties"].as_object().into_iter().flatten() {
         let path = format!("{path}.{name}");
-        *page += &format!("| `{path}` | {} | {} |\n", type_of(field), text(&field["description"]).replace('|', r"\|"));
+        *page += &format!(
+            "| `{path}` | {} | {} |\n",
+            type_of(field),
+            text(&field["description"]).replace('|', r"\|")
+        );
         if name != "conditions" {
             list_fields(page, &path, field);
             list_fields(page, &format!("{path}[]"), &field["items"]);
@@ -38,7 +46,9 @@ fn type_of(field: &Value) -> String {
     match text(&field["type"]) {
         "" => "number or string".to_owned(),
         "array" => format!("list of {}", type_of(&field["items"])),
-        "object" if field["additionalProperties"].is_object() => format!("map of {}", type_of(&field["additionalProperties"])),
+        "object" if field["additionalProperties"].is_object() => {
+            format!("map of {}", type_of(&field["additionalProperties"]))
+        }
         "string" if field["format"] == "date-time" => "time".to_owned(),
         plain => plain.to_owned(),
     }

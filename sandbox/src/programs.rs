@@ -109,7 +109,8 @@ pub fn postgresql() -> Result<PathBuf> {
 
 /// The `bin` directory of `actionlint` and `cargo-deny`.
 pub fn linters() -> Result<PathBuf> {
-    Ok(from_conda("actionlint-1.7-cargo-deny-0.19", &["actionlint=1.7", "cargo-deny=0.19"])?.join("bin"))
+    Ok(from_conda("actionlint-1.7-cargo-deny-0.19", &["actionlint=1.7", "cargo-deny=0.19"])?
+        .join("bin"))
 }
 
 /// Stock MPI packages, to try jobs with.

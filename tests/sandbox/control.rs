@@ -17,9 +17,7 @@ fn holds_and_changes_outlive_the_operator_and_a_second_apply() {
         pbs.qsub("-h -l walltime=3600", "echo $PBS_QUEUE $PBS_NP $PBS_JOBNAME $X > held.out");
     assert_has(&pbs.await_state(&held, 'H'), "Hold_Types = u");
     pbs.refuses(&format!("qmove none {held}"), 172, "Unknown queue");
-    pbs.sh(&format!(
-        "qalter -l nodes=1:ppn=3,walltime=60 -N renamed -v X=1 {held}"
-    ));
+    pbs.sh(&format!("qalter -l nodes=1:ppn=3,walltime=60 -N renamed -v X=1 {held}"));
     pbs.sh(&format!("qmove short {held}; qhold -h o {held}"));
     pbs.refuses(&format!("qalter -l walltime=601 {held}"), 190, "queue short max walltime");
 

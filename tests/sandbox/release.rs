@@ -20,14 +20,25 @@ fn the_readme_and_every_example_work_as_written() {
     let [_, first_job, install] = readme_blocks()[..] else { panic!("the README has a new block") };
     let output = pbs.sh(first_job);
     assert_has(&output, "Hello from job");
-    assert_eq!(pbs.until("cat STDIN.o1", "n2\nn2").lines().skip(1).collect::<Vec<_>>(), ["n1", "n1", "n2", "n2"]);
+    assert_eq!(
+        pbs.until("cat STDIN.o1", "n2\nn2").lines().skip(1).collect::<Vec<_>>(),
+        ["n1", "n1", "n2", "n2"]
+    );
 
     // There is no registry and no kubelet here. The tests that have kubelets build the image and install the chart.
     let helm = &install[install.find("helm install").unwrap()..];
-    assert_has(&pbs.sh(&format!("{} --dry-run=client", helm.trim_end())), "registry.example.org/kube-pbs:");
+    assert_has(
+        &pbs.sh(&format!("{} --dry-run=client", helm.trim_end())),
+        "registry.example.org/kube-pbs:",
+    );
 
-    pbs.sh("kubectl create namespace argocd; kubectl create configmap argocd-cm --namespace argocd");
-    let mut examples: Vec<_> = fs::read_dir(pbs.directory.path().join("examples")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+    pbs.sh(
+        "kubectl create namespace argocd; kubectl create configmap argocd-cm --namespace argocd",
+    );
+    let mut examples: Vec<_> = fs::read_dir(pbs.directory.path().join("examples"))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name())
+        .collect();
     // The settings from Git replace the sandbox's own.
     examples.sort_by_key(|name| name == "gitops");
     for name in examples.iter().map(|name| name.to_str().unwrap()) {
@@ -48,8 +59,11 @@ fn the_readme_and_every_example_work_as_written() {
 #[test]
 fn the_licences_are_allowed_and_the_workflows_are_sound() {
     let tools = pbs_sandbox::linters().unwrap();
-    let workflows = fs::read_dir(format!("{REPOSITORY}/.github/workflows")).unwrap().map(|entry| entry.unwrap().path());
-    let mut checks = [Command::new(tools.join("actionlint")), Command::new(tools.join("cargo-deny"))];
+    let workflows = fs::read_dir(format!("{REPOSITORY}/.github/workflows"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let mut checks =
+        [Command::new(tools.join("actionlint")), Command::new(tools.join("cargo-deny"))];
     checks[0].args(workflows);
     checks[1].args(["--locked", "check", "licenses", "sources"]);
     for mut check in checks {

@@ -49,7 +49,7 @@ fn main() -> Result<()> {
         Chore::Fuzz(options) => fuzz::run(&options),
         Chore::TestVm => test_vm(),
         Chore::Image(options) => dist::image(&options),
- Chore::Dist(options) => dist::everything(&options),
+        Chore::Dist(options) => dist::everything(&options),
         Chore::Bench(options) => bench::run(&options),
     }
 }
