@@ -115,13 +115,14 @@ fn refusals_name_the_value_and_the_fix() {
         "-j both",
         "-p 5000",
         "-S bash",
-        "-W depend=before:3",
+        "-W depend=beside:3",
         "-W stagein=a:b",
-        "-W sandbox=PRIVATE",
+        "-W pwd=x",
         "-v =1",
         "-N 'open",
         "–l nodes=2",
-        "-X",
+        "-D /jail",
+        "-a 2500",
         "-Z",
     ]
     .map(|options| {

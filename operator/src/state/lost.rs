@@ -51,6 +51,15 @@ impl State {
         self.advance(id);
     }
 
+    /// Keeps what a run holds on nodes that may never answer from counting against its owner.
+    pub(super) fn disown(&mut self, id: RunId, run: &Run) {
+        let held: Vec<_> =
+            run.node_names().filter_map(|node| self.nodes.get(node)?.holds.get(&id)).collect();
+        held.iter().for_each(|slice| _ = self.scheduler.release(id, &slice.node, self.now));
+        held.iter().for_each(|slice| self.scheduler.hold(id, slice, self.now));
+        self.should_schedule = true;
+    }
+
     pub(super) fn review_silent_nodes(&mut self) {
         let timeout = self
             .settings

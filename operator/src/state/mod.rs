@@ -66,6 +66,9 @@ pub use crate::overload::Connection;
 /// How many job numbers are reserved in the ledger at a time.
 pub const NUMBER_BLOCK: u64 = 1000;
 
+/// Keeps many jobs that wait for a full queue from taking all the time there is.
+const REST_PER_JOB_OUTSIDE: std::time::Duration = std::time::Duration::from_micros(100);
+
 /// Something for the API server.
 #[derive(Debug)]
 pub enum Effect {
@@ -145,6 +148,9 @@ pub struct State {
     unfinished: BTreeMap<JobNumber, Uuid>,
     /// Jobs that no queue has let in yet.
     outside: BTreeSet<Uuid>,
+    /// Whether a job has left a queue since those were last tried, and when they may next be.
+    has_made_room: bool,
+    retry_outside_at: std::time::Duration,
     /// Jobs whose earliest start has not come.
     sleepers: BTreeSet<(Timestamp, Uuid)>,
     /// Runs that have been cancelled, and when.
@@ -198,6 +204,10 @@ impl State {
 
     pub fn step(&mut self) -> Vec<Effect> {
         self.count_witnesses();
+        if self.instant >= self.retry_outside_at && std::mem::take(&mut self.has_made_room) {
+            self.retry_outside_at = self.instant + REST_PER_JOB_OUTSIDE * self.outside.len() as u32;
+            self.reconsider_outside();
+        }
         self.settle_touched();
         if std::mem::take(&mut self.should_schedule) {
             self.schedule_among_pods();
@@ -344,9 +354,7 @@ impl State {
             self.unfinished.insert(number, uid);
             self.outside.extend(is_outside.then_some(uid));
         }
-        if has_made_room && !self.outside.is_empty() {
-            self.reconsider_outside();
-        }
+        self.has_made_room |= has_made_room && !self.outside.is_empty();
         let Some(job) = self.jobs.get_mut(&uid) else { return };
         job.listing = listing;
         self.accounts.note_dropped(job);

@@ -446,6 +446,7 @@ impl State {
         let verdict = run.verdict(is_rerunnable, self.now).or(given_up);
         self.accounts.run_ended(job, &run, verdict.as_ref(), self.now);
         self.overview.run_ended(job, &run, verdict.as_ref());
+        self.disown(id, &run);
         self.learn_from(id.job, &run, verdict.as_ref());
         let Some(job) = self.jobs.get_mut(&id.job) else { return };
         match verdict {

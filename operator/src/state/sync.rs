@@ -241,6 +241,9 @@ impl State {
         for (attempt, run) in job.runs.iter().filter(|(_, run)| run.peers.is_some()) {
             let id = RunId { job: uid, attempt: *attempt };
             self.scheduler.run_is_ending(id);
+            if run.nodes_at_work().any(|node| !self.is_connected(node)) {
+                self.disown(id, run);
+            }
             run.node_names()
                 .for_each(|node| _ = self.send(node, Order::Stop(id, nodes::deleted())));
             run.outcomes().for_each(|(node, _)| _ = self.send(node, Order::Forget(id)));
@@ -256,7 +259,7 @@ impl State {
             .iter()
             .chain(job.runs.values().filter_map(|run| run.node_names().next()));
         hosts.for_each(|node| _ = self.send(node, Order::DiscardOutput(uid)));
-        self.reconsider_outside();
+        self.has_made_room = true;
     }
 
     /// Takes in a newer copy of a known job, with no write under way.

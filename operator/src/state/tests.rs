@@ -326,3 +326,108 @@ fn a_node_cannot_speak_for_a_user_by_claiming_their_job() {
             .is_err()
     );
 }
+
+fn running(course: u32) -> RunState {
+    let address = "127.0.0.1:1";
+    from_value(json!({"Running": {"address": address, "session": 1, "course": course, "usage": pbs_syntax::Usage::default()}})).unwrap()
+}
+
+fn known(state: RunState) -> Vec<KnownRun> {
+    vec![KnownRun { id: RunId { job: Uuid::from_u128(1), attempt: 1 }, slice: None, state }]
+}
+
+/// Gives a command about the first job, in the role of an operator.
+fn control(state: &mut State, token: u128, action: pbs_protocol::Action) -> Vec<String> {
+    let claims = from_value(json!({"role": "operator"})).unwrap();
+    let jobs = vec![state.jobs[&Uuid::from_u128(1)].id()];
+    let control =
+        pbs_protocol::Control { token: Uuid::from_u128(token), jobs, indices: None, action };
+    let (refusals, _) = state.control_jobs(&Caller::Remote { claims, since: state.now }, &control);
+    refusals.into_iter().map(|refusal| refusal.detail).collect()
+}
+
+#[test]
+fn a_lost_job_runs_again_only_if_it_cannot_have_finished() {
+    for (is_cut_short, phase) in [(true, Phase::Running), (false, Phase::Failed)] {
+        let (mut state, mut job) = (operator(2), started(&["n1"]));
+        state.observe_all(vec![job.clone()]);
+        let lost = Outcome { is_cut_short, ..Outcome::new(Cause::Lost, "n1 restarted") };
+        let _agent = Agent::connect(&mut state, "n1", "rebooted", known(RunState::Ended(lost)));
+        assert_eq!(commit(&mut state, &mut job), phase);
+    }
+}
+
+#[test]
+fn a_suspension_is_stored_then_sent_and_frees_cores_only_on_the_nodes_word() {
+    let (mut state, mut job) = (operator(2), started(&["n1"]));
+    state.observe_all(vec![job.clone()]);
+    let mut agent = Agent::connect(&mut state, "n1", "a", known(running(0)));
+    let free = |state: &State| state.scheduler.node(&"n1".into()).unwrap().free_cores();
+    assert_eq!(control(&mut state, 1, pbs_protocol::Action::Suspend), NONE);
+    assert_eq!(agent.orders(), NONE);
+    assert_eq!(commit(&mut state, &mut job), Phase::Suspended);
+    assert!(agent.orders()[0].contains("number: 1, is_suspended: true"));
+    agent.report(&mut state, 1, running(0));
+    assert_eq!(free(&state), 0);
+    agent.report(&mut state, 1, running(1));
+    assert_eq!(free(&state), 1);
+}
+
+#[test]
+fn a_repeated_command_takes_effect_once_even_under_the_next_operator() {
+    let (mut state, mut job) = (operator(2), started(&["n1"]));
+    state.observe_all(vec![job.clone()]);
+    let agent = Agent::connect(&mut state, "n1", "a", known(running(0)));
+    let rerun = || pbs_protocol::Action::Rerun { force: false, message: None };
+    control(&mut state, 7, rerun());
+    agent.report(&mut state, 1, RunState::Ended(Outcome::new(Cause::Preempted, "")));
+    assert_eq!(commit(&mut state, &mut job), Phase::Running);
+
+    let mut next = operator(3);
+    next.observe_all(vec![job]);
+    assert_eq!(control(&mut next, 7, rerun()), NONE);
+    assert_eq!(next.jobs[&Uuid::from_u128(1)].runs[&2].status.requeued, None);
+}
+
+#[test]
+fn nobody_changes_what_runs_under_anothers_name() {
+    let (mut state, mut job) = (operator(1), object(1, json!({"user": "ann"})));
+    state.observe(job.clone());
+    commit(&mut state, &mut job);
+    let alter = |options| pbs_protocol::Action::Alter {
+        options: from_value(options).unwrap(),
+        holds: None,
+    };
+    let variable = json!({"env": {"BASH_ENV": "/tmp/x"}});
+    for options in [
+        variable.clone(),
+        json!({"outputPath": ".bashrc"}),
+        json!({"resources": {"Prologue": "/tmp/x"}}),
+    ] {
+        assert!(control(&mut state, 1, alter(options))[0].contains("not permitted"));
+    }
+    assert_eq!(control(&mut state, 1, alter(json!({"resources": {"walltime": 60}}))), NONE);
+    commit(&mut state, &mut job);
+
+    // Nor through a status that was written while the policy was away.
+    let options_after_restart = |job: &PbsJob| {
+        let mut next = operator(2);
+        next.observe_all(vec![job.clone()]);
+        next.jobs[&Uuid::from_u128(1)].options.clone()
+    };
+    assert_eq!(options_after_restart(&job).resources.value("walltime"), Some("60"));
+    job.status.as_mut().unwrap().amendments.options = from_value(variable).unwrap();
+    assert!(options_after_restart(&job).env.is_empty());
+}
+
+#[test]
+fn a_job_that_is_written_off_counts_against_no_limit() {
+    let (mut state, mut job) = (operator(2), started(&["n1"]));
+    state.set_server(from_value(json!({"metadata": {}, "spec": {"maxUserRun": 1}})).unwrap());
+    state.observe_all(vec![job.clone()]);
+    let mut spare = Agent::connect(&mut state, "n2", "a", vec![]);
+    control(&mut state, 1, pbs_protocol::Action::Rerun { force: true, message: None });
+    assert_eq!(commit(&mut state, &mut job), Phase::Running);
+    assert_eq!(spare.orders(), ["prepare 2"]);
+    assert_eq!(state.nodes[&"n1".into()].holds.len(), 1);
+}
