@@ -23,7 +23,12 @@ pub struct RecordQuery {
     pub owners: Vec<String>,
     /// Leave the database out, and answer from the jobs that the API server still has.
     pub only_kept: bool,
+    /// Go on after the record that has this [`Record::place`].
+    pub after: Option<Place>,
 }
+
+/// Where a record stands in the database's order: its end, and then a serial number.
+pub type Place = (Timestamp, i64);
 
 /// One attempt at a job or an element, or the end of one that was waiting.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -37,6 +42,9 @@ pub struct Record {
     /// Set if the record stands for a whole array, whose times are then added up.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub array: Option<Tally>,
+    /// Set on the last record of an answer if more follow it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub place: Option<Place>,
 }
 
 /// What is known of an attempt when it starts.
@@ -135,13 +143,7 @@ impl Record {
 impl Used {
     /// The usage of two runs together: amounts add up, and the higher peak counts.
     pub fn then(self, next: Self) -> Self {
-        Self {
-            walltime: self.walltime.saturating_add(next.walltime),
-            cpu_time: self.cpu_time.saturating_add(next.cpu_time),
-            peak_memory: self.peak_memory.max(next.peak_memory),
-            bytes_read: self.bytes_read.saturating_add(next.bytes_read),
-            bytes_written: self.bytes_written.saturating_add(next.bytes_written),
-        }
+        Usage::from(self).then(next.into()).into()
     }
 }
 

@@ -10,7 +10,7 @@ use kube::{
 };
 use pbs_crds::{PbsJob, PbsJobSpec, PbsJobStatus, Phase, Reason};
 use pbs_protocol::{JobQuery, JobView, OutputQuery, Selector};
-use pbs_syntax::{JobOptions, Join, Stream};
+use pbs_syntax::{ErrorCode, JobOptions, Join, Stream};
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -27,6 +27,7 @@ const LEEWAY: Duration = Duration::from_secs(120);
 pub struct Runner {
     pub server: Server,
     jobs: Api<PbsJob>,
+    namespace: String,
     /// Tells this doctor's jobs and files from another's.
     pub token: String,
     queue: Option<String>,
@@ -58,8 +59,12 @@ impl Ran {
 
     pub fn account(&self) -> String {
         let comment = self.status.comment.as_deref().unwrap_or("it has not ended");
-        let said = self.errors.lines().rfind(|line| line.contains(char::is_alphanumeric));
-        said.map_or(comment.to_owned(), |said| format!("{comment}: {said}"))
+        // The job is about to be deleted, and its standard error with it.
+        let words = self.errors.split_whitespace().filter(|word| !word.starts_with("---"));
+        match words.collect::<Vec<_>>().join(" ") {
+            nothing if nothing.is_empty() => comment.to_owned(),
+            said => format!("{comment}: {}", pbs_syntax::abridged(&said)),
+        }
     }
 
     /// The JSON that a job which succeeded printed last.
@@ -89,8 +94,10 @@ pub fn silenced(mut spec: PbsJobSpec, user: Option<&str>) -> PbsJobSpec {
 
 impl Runner {
     pub fn new(client: Client, server: Server, args: &Args) -> Self {
+        let namespace = args.namespace.as_deref().unwrap_or(client.default_namespace()).to_owned();
         Self {
-            jobs: Api::namespaced(client, server.namespace()),
+            jobs: Api::namespaced(client, &namespace),
+            namespace,
             server,
             token: Uuid::new_v4().simple().to_string()[..12].to_owned(),
             queue: args.queue.clone(),
@@ -169,13 +176,16 @@ impl Runner {
         &self,
         names: impl Iterator<Item = &String>,
     ) -> Result<HashMap<String, JobView>, Trouble> {
-        let namespace = self.server.namespace();
         let select = |name: &String| Selector::Object {
-            namespace: namespace.to_owned(),
+            namespace: self.namespace.clone(),
             name: name.clone(),
         };
         let query = JobQuery { selectors: names.map(select).collect(), ..JobQuery::default() };
-        let (views, _) = self.server.list(async |server| server.jobs(query.clone()).await).await?;
+        let (views, refusals) =
+            self.server.list(async |server| server.jobs(query.clone()).await).await?;
+        if let Some(refusal) = refusals.into_iter().find(|own| own.code != ErrorCode::UnknownJob) {
+            return Err(refusal.into());
+        }
         let named = |view: JobView| Some((view.options.job_name.clone()?, view));
         Ok(views.into_iter().filter_map(named).collect())
     }
@@ -201,7 +211,7 @@ impl Runner {
             Ok(_) => Ok(()),
             Err(error) => trouble(
                 format!("the doctor's jobs could not be deleted: {error}"),
-                format!("kubectl delete pbsjobs -n {} -l {selector}", self.server.namespace()),
+                format!("kubectl delete pbsjobs -n {} -l {selector}", self.namespace),
             ),
         }
     }

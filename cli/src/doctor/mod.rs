@@ -10,13 +10,15 @@ mod trials;
 
 use std::{
     collections::BTreeSet,
+    env,
     fmt::Display,
     io::{self, Write},
     time::Duration,
 };
 
 use jiff::SignedDuration;
-use pbs_syntax::Refusal;
+use pbs_protocol::SOCKET_VARIABLE;
+use pbs_syntax::{ErrorCode, Refusal};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::{jobs::Runner, probe::Probe};
@@ -79,8 +81,15 @@ fn trouble<T>(what: impl Display, fix: impl Display) -> Result<T, Trouble> {
 
 impl From<Refusal> for Trouble {
     fn from(refusal: Refusal) -> Self {
-        let fix = "see whether the operator runs, and what it says: kubectl get pods, and kubectl \
-                   logs deployment/kube-pbs-operator, in the namespace of kube-pbs";
+        let fix = match refusal.code {
+            ErrorCode::Unauthorized => {
+                "run kubectl pbs doctor, with a role from the chart's access"
+            }
+            _ => {
+                "see whether the operator runs, and what it says: kubectl get pods, and kubectl \
+                  logs deployment/kube-pbs-operator, in the namespace of kube-pbs"
+            }
+        };
         Self { what: refusal.detail, fix: fix.to_owned() }
     }
 }
@@ -137,12 +146,14 @@ fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     }
 }
 
-async fn examine(args: &Args, runner: &mut Option<Runner>) -> Result<(), Stopped> {
+async fn examine(args: &Args, route: Route, runner: &mut Option<Runner>) -> Result<(), Stopped> {
     let client = pass("API", control::client().await)?;
     tell("API", control::api(&client).await)?;
     tell("policy", control::policy(&client).await)?;
 
-    let server = Route::Kubeconfig.server_in(args.namespace.clone()).await;
+    // The way in that goes with the kubeconfig, unless a socket is named, as a sandbox's is.
+    let route = if env::var_os(SOCKET_VARIABLE).is_some() { route } else { Route::Kubeconfig };
+    let server = route.server_in(args.namespace.clone()).await;
     let server = pass("operator", server.map_err(Trouble::from))?;
     let cluster = pass("operator", control::Cluster::read(&server, &args.nodes).await)?;
     tell("operator", cluster.operator())?;
@@ -174,8 +185,8 @@ async fn examine(args: &Args, runner: &mut Option<Runner>) -> Result<(), Stopped
     tell("burn-in", plan.carry_out(runner, length).await)
 }
 
-/// Exits with 1 if a layer fails. It always takes the kubeconfig, since it checks that way in too.
-pub async fn run(_name: &str, args: Args, _route: Route) -> Result<u8, Failure> {
+/// Exits with 1 if a layer fails.
+pub async fn run(_name: &str, args: Args, route: Route) -> Result<u8, Failure> {
     if let Some(probe) = &args.probe {
         return Ok(probe.run()?);
     }
@@ -183,7 +194,7 @@ pub async fn run(_name: &str, args: Args, _route: Route) -> Result<u8, Failure> 
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut runner = None;
     let code = tokio::select! {
-        result = examine(&args, &mut runner) => u8::from(result.is_err()),
+        result = examine(&args, route, &mut runner) => u8::from(result.is_err()),
         _ = interrupt.recv() => 130,
         _ = terminate.recv() => 143,
     };

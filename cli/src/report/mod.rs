@@ -208,20 +208,25 @@ fn row_of(record: &Record) -> Row {
     ]
 }
 
-/// Hands each record to `take` as it arrives, since there may be millions.
+/// Hands each record to `take` a page at a time, since there may be millions.
 pub async fn read_records(
     server: &Server,
     query: &RecordQuery,
     mut take: impl FnMut(Record) -> io::Result<()>,
 ) -> Result<(), Failure> {
-    let mut records = server.call(async |server| server.records(query.clone()).await).await?;
-    let broken = |status: tonic::Status| {
-        ErrorCode::Unavailable.because(format!("the records broke off: {}", status.message()))
-    };
-    while let Some(record) = records.message().await.map_err(broken)? {
-        take(record?)?;
+    let mut query = query.clone();
+    loop {
+        let (page, refusals) =
+            server.list(async |server| server.records(query.clone()).await).await?;
+        if !refusals.is_empty() {
+            return Err(Failure(refusals));
+        }
+        query.after = page.last().and_then(|record| record.place);
+        page.into_iter().try_for_each(&mut take)?;
+        if query.after.is_none() {
+            return Ok(());
+        }
     }
-    Ok(())
 }
 
 impl Args {
@@ -231,7 +236,13 @@ impl Args {
         mut take: impl FnMut(&Record) -> io::Result<()>,
     ) -> Result<(), Failure> {
         let Self { since, until, kept: only_kept, .. } = *self;
-        let query = RecordQuery { job: None, since, until, owners: self.user.clone(), only_kept };
+        let query = RecordQuery {
+            since,
+            until,
+            owners: self.user.clone(),
+            only_kept,
+            ..RecordQuery::default()
+        };
         let queues: Vec<_> =
             self.queue.iter().map(|name| pbs_crds::PbsQueue::object_name(name)).collect();
         let is_among = |wanted: &[String], name: &Option<String>| {

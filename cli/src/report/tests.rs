@@ -50,6 +50,7 @@ pub fn record(number: u64, owner: &str, cores: u64, (start, end): (u64, u64)) ->
             bytes_written: GB,
         },
         array: None,
+        place: None,
     }
 }
 

@@ -7,7 +7,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use jiff::Timestamp;
 use pbs_protocol::{Record, RecordQuery};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -75,10 +74,10 @@ const FIND_JOBS: &str = "
 
 /// A record and its place among those that ended in the same second.
 #[derive(Deserialize)]
-pub struct Row {
-    pub serial: i64,
+struct Row {
+    serial: i64,
     #[serde(flatten)]
-    pub record: Record,
+    record: Record,
 }
 
 /// Errors are the cause, in words.
@@ -225,13 +224,9 @@ impl Database {
         if rows.is_empty() { Ok(()) } else { self.write(STORE_ATTEMPTS, &rows).await }
     }
 
-    /// The next [`ROWS_AT_ONCE`] rows in the order of their ends, after the one at this place.
-    pub async fn read(
-        &self,
-        query: &RecordQuery,
-        scope: &Scope,
-        (after, serial): (Timestamp, i64),
-    ) -> Result<Vec<Row>, String> {
+    /// The next page, in the order of the ends. The last record of a full page has its place.
+    pub async fn read(&self, query: &RecordQuery, scope: &Scope) -> Result<Vec<Record>, String> {
+        let (after, serial) = query.after.unwrap_or((query.since.unwrap_or_default(), 0));
         let select = |client: Arc<Client>| async move {
             let number = query.job.map(|id| i64::try_from(id.number.0).unwrap_or(-1));
             let element = query.job.and_then(|id| id.index()).map(i64::from);
@@ -252,7 +247,12 @@ impl Database {
                     ],
                 )
                 .await?;
-            rows.iter().map(|row| Ok(row.try_get::<_, Json<Row>>(0)?.0)).collect()
+            let record = |(count, row): (usize, &tokio_postgres::Row)| {
+                let Json(Row { serial, record }) = row.try_get(0)?;
+                let place = (count == ROWS_AT_ONCE).then_some((record.close.ended_at, serial));
+                Ok(Record { place, ..record })
+            };
+            (1..).zip(&rows).map(record).collect()
         };
         self.over(&self.reader, select).await
     }

@@ -19,8 +19,8 @@ use futures::{
 };
 use pbs_crds::Reason;
 use pbs_protocol::{
-    Answer, DATABASE_CA_VARIABLE, DATABASE_URL_VARIABLE, JobQuery, JobView, Record, RecordBatch,
-    RecordQuery, Refusals, Tally,
+    Answer, DATABASE_CA_VARIABLE, DATABASE_URL_VARIABLE, JobQuery, JobView, Place, Record,
+    RecordBatch, RecordQuery, Refusals, Tally,
 };
 use pbs_syntax::{ErrorCode, JobId, NodeName, Part, Refusal};
 use tokio::sync::mpsc;
@@ -30,8 +30,8 @@ use self::database::{Database, ROWS_AT_ONCE};
 use crate::{
     owner::Handle,
     state::{
-        Caller,
-        accounting::{Facts, Scope, view_of},
+        Caller, State,
+        accounting::{Facts, view_of},
     },
 };
 
@@ -102,7 +102,7 @@ impl Accounting {
         });
         for result in read.await? {
             match result {
-                Ok(proven) => facts.push(proven),
+                Ok(proven) => facts.extend(proven),
                 Err(refusal) => refusals.push(refusal),
             }
         }
@@ -110,22 +110,53 @@ impl Accounting {
         Ok(refusals)
     }
 
-    /// The database's records, and then a summary of each kept job of which it has none.
     pub async fn records(
         &self,
         caller: Caller,
         query: RecordQuery,
     ) -> Result<BoxStream<'static, Result<Answer<Record>, Status>>, Status> {
-        let asked = query.clone();
-        let found = self.state.ask(move |state| {
-            Ok::<_, Refusal>((state.scope_of(&caller)?, state.kept_records(&caller, &asked)?))
-        });
-        let records = match (found.await?, self.database.clone().filter(|_| !query.only_kept)) {
-            (Err(refusal), _) => stream::iter([Err(refusal)]).boxed(),
-            (Ok((_, kept)), None) => stream::iter(kept).map(Ok).boxed(),
-            (Ok((scope, kept)), Some(database)) => both(database, query, scope, kept).await,
+        let answers = match self.page(&caller, &query).await {
+            Ok(records) => records.into_iter().map(Ok).collect(),
+            Err(refusal) => vec![Err(refusal)],
         };
-        Ok(records.map(Ok).boxed())
+        Ok(stream::iter(answers).map(Ok).boxed())
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        question: impl FnOnce(&State, &Caller) -> Answer<T> + Send + 'static,
+    ) -> Answer<T> {
+        let caller = caller.clone();
+        let answer = self.state.ask(move |state| question(state, &caller)).await;
+        answer.map_err(|status| ErrorCode::Unavailable.because(status.message()))?
+    }
+
+    /// A page of the database. The last also has a summary of each kept job that is not in there.
+    async fn page(&self, caller: &Caller, query: &RecordQuery) -> Answer<Vec<Record>> {
+        let asked = query.clone();
+        let kept = self.ask(caller, move |state, caller| state.kept_records(caller, &asked));
+        let Some(database) = self.database.as_ref().filter(|_| !query.only_kept) else {
+            return kept.await;
+        };
+        let scope = self.ask(caller, State::scope_of).await?;
+        let page = database.read(query, &scope).await.map_err(outage)?;
+        if next_place(&page).is_some() {
+            return Ok(page);
+        }
+        let mut kept = kept.await?;
+        let jobs = || kept.iter().map(|record| record.head.uid);
+        let known = database.known(jobs().collect()).await.map_err(outage)?;
+        // Read again, or a job whose record came in just now would be in neither list.
+        let mut page = database.read(query, &scope).await.map_err(outage)?;
+        if next_place(&page).is_none() {
+            let read: HashSet<_> = page.iter().map(|record| record.head.uid).collect();
+            kept.retain(|Record { head, .. }| {
+                !known.contains(&head.uid) && !read.contains(&head.uid)
+            });
+            page.append(&mut kept);
+        }
+        Ok(page)
     }
 
     /// Gives the answers to a query in place of a refusal: an unknown job may be one that is gone.
@@ -158,12 +189,20 @@ impl Accounting {
         else {
             return Err(refusal);
         };
-        let caller = caller.clone();
-        let scope = self.state.ask(move |state| state.scope_of(&caller)).await;
-        let scope = scope.map_err(|status| ErrorCode::Unavailable.because(status.message()))??;
-        let asked =
+        let scope = self.ask(caller, State::scope_of).await?;
+        let mut asked =
             RecordQuery { job: Some(id), owners: query.owners.clone(), ..RecordQuery::default() };
-        let reading = stored(database, asked, scope).try_collect::<Vec<_>>();
+        let reading = async {
+            let mut records = Vec::new();
+            loop {
+                let page = database.read(&asked, &scope).await.map_err(outage)?;
+                asked.after = next_place(&page);
+                records.extend(page);
+                if asked.after.is_none() {
+                    return Ok(records);
+                }
+            }
+        };
         let records = tokio::time::timeout(RECALL_PATIENCE, reading)
             .await
             .unwrap_or_else(|_| Err(outage("it does not answer".to_owned())))
@@ -174,45 +213,8 @@ impl Accounting {
     }
 }
 
-/// Read a page at a time, so that a slow reader holds no connection. It ends at the first error.
-fn stored(
-    database: Arc<Database>,
-    query: RecordQuery,
-    scope: Scope,
-) -> BoxStream<'static, Answer<Record>> {
-    let first = Some((query.since.unwrap_or_default(), 0));
-    let shared = Arc::new((database, query, scope));
-    let pages = stream::try_unfold(first, move |place| {
-        let shared = shared.clone();
-        async move {
-            let ((database, query, scope), Some(place)) = (&*shared, place) else {
-                return Ok::<_, Refusal>(None);
-            };
-            let rows = database.read(query, scope, place).await.map_err(outage)?;
-            let next =
-                rows.get(ROWS_AT_ONCE - 1).map(|row| (row.record.close.ended_at, row.serial));
-            Ok(Some((stream::iter(rows).map(|row| Ok(row.record)), next)))
-        }
-    });
-    pages.try_flatten().boxed()
-}
-
-async fn both(
-    database: Arc<Database>,
-    query: RecordQuery,
-    scope: Scope,
-    mut kept: Vec<Record>,
-) -> BoxStream<'static, Answer<Record>> {
-    match database.known(kept.iter().map(|record| record.head.uid).collect()).await {
-        Ok(known) => kept.retain(|record| !known.contains(&record.head.uid)),
-        Err(cause) => return stream::iter([Err(outage(cause))]).boxed(),
-    }
-    // Their own records may arrive while the others are read.
-    let summarised: HashSet<_> = kept.iter().map(|record| record.head.uid).collect();
-    stored(database, query, scope)
-        .try_filter(move |record| std::future::ready(!summarised.contains(&record.head.uid)))
-        .chain(stream::iter(kept).map(Ok))
-        .boxed()
+fn next_place(page: &[Record]) -> Option<Place> {
+    page.last()?.place
 }
 
 /// Of records in the order of their ends, the last of each element, or one for their whole array.

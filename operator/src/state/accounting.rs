@@ -10,6 +10,8 @@ mod kept;
 #[cfg(test)]
 mod tests;
 
+use std::collections::VecDeque;
+
 use jiff::Timestamp;
 pub use kept::{Scope, view_of};
 use kube::Resource;
@@ -28,13 +30,15 @@ use super::{
 
 /// Keeps these signatures apart from the operator's others, and names the format of what is signed.
 const PURPOSE: &str = "accounting 1";
+/// Well within what one message may hold.
+const BYTES_IN_ORDER: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Accounts {
     mode: Mode,
     unsent: Vec<Facts>,
     /// Copies that wait for a node to be connected.
-    unkept: Vec<Sealed>,
+    unkept: VecDeque<Facts>,
 }
 
 #[derive(Default)]
@@ -92,9 +96,9 @@ enum Statement {
         run: RunId,
         node: NodeName,
         position: usize,
-        head: Option<Head>,
+        head: Option<Box<Head>>,
     },
-    Facts(Facts),
+    Facts(Vec<Facts>),
 }
 
 fn close_of(ending: &Ending, requeued: bool) -> Close {
@@ -112,8 +116,7 @@ fn close_by_node(head: &Head, outcome: &Outcome, now: Timestamp) -> Close {
     let mut ending = Ending::of(outcome, now);
     // The node's clock may be anywhere.
     ending.at = ending.at.min(now).max(head.started_at.unwrap_or(head.created_at));
-    let is_rerunnable = head.options.rerunnable != Some(false) && !head.options.interactive;
-    close_of(&ending, outcome.cause == Cause::Preempted && is_rerunnable)
+    close_of(&ending, outcome.cause == Cause::Preempted && head.options.is_rerunnable())
 }
 
 /// What the run's nodes have last said that it used.
@@ -231,34 +234,39 @@ impl State {
         let job = self.jobs.get(&id.job)?;
         let run = &job.runs.get(&id.attempt)?.status;
         let node = run.nodes.get(position)?.slice.node.clone();
-        let head = (position == 0).then(|| heads::of_run(job, run));
+        let head = (position == 0).then(|| Box::new(heads::of_run(job, run)));
         self.seal(&Statement::Ticket { run: id, node, position, head })
     }
 
     /// Sends each new statement both to the database and to a node's disk. Either way may fail.
     pub(super) fn send_statements(&mut self) {
-        match &self.accounts.mode {
+        let Accounts { mode, unsent, unkept } = &mut self.accounts;
+        match mode {
             Mode::Undecided => return,
-            Mode::Off => return self.accounts.unsent.clear(),
+            Mode::Off => return unsent.clear(),
             Mode::On { writer, .. } => {
-                for facts in std::mem::take(&mut self.accounts.unsent) {
-                    let _ = writer.try_send(facts.clone());
-                    let copy = self.seal(&Statement::Facts(facts));
-                    self.accounts.unkept.extend(copy);
-                }
+                unsent.iter().for_each(|facts| _ = writer.try_send(facts.clone()));
+                unkept.extend(unsent.drain(..));
             }
         }
-        if self.accounts.unkept.is_empty() {
-            return;
-        }
         let mut sound = self.nodes.values().filter(|node| node.trouble().is_none());
-        if let Some(keeper) = sound.find_map(|node| node.connection.as_ref()) {
-            self.accounts.unkept.drain(..).for_each(|copy| _ = keeper.send(Order::Keep(copy)));
+        let keeper = (!unkept.is_empty()).then(|| sound.find_map(|node| node.connection.as_ref()));
+        let Some(keeper) = keeper.flatten() else { return };
+        // One order a step, so that `qdel all` does not flood the node's stream.
+        let (mut bytes, mut copies) = (0, Vec::new());
+        while bytes < BYTES_IN_ORDER
+            && let Some(facts) = unkept.pop_front()
+        {
+            bytes += serde_json::to_vec(&facts).map_or(0, |json| json.len());
+            copies.push(facts);
+        }
+        if let Some(sealed) = self.seal(&Statement::Facts(copies)) {
+            let _ = keeper.send(Order::Keep(sealed));
         }
     }
 
     /// What an entry from `sender`'s outbox proves.
-    pub fn read_entry(&self, sender: &NodeName, entry: Entry) -> Result<Facts, Refusal> {
+    pub fn read_entry(&self, sender: &NodeName, entry: Entry) -> Result<Vec<Facts>, Refusal> {
         let Entry { sealed: Sealed { text, signature }, outcome } = entry;
         let refuse = |cause: &str| ErrorCode::Unauthorized.because(cause);
         if self.secret.sign(&(PURPOSE, &text)) != signature {
@@ -269,10 +277,10 @@ impl State {
             (Statement::Facts(facts), _) => Ok(facts),
             (Statement::Ticket { run, node, position, head }, Some(outcome)) if node == *sender => {
                 let used = outcome.usage.into();
-                Ok(Facts {
+                Ok(vec![Facts {
                     attempt: head.map(|head| Attempt {
                         close: close_by_node(&head, &outcome, self.now),
-                        head,
+                        head: *head,
                         authority: NODES_WORD,
                     }),
                     shares: vec![Share {
@@ -283,7 +291,7 @@ impl State {
                         used,
                     }],
                     ..Facts::default()
-                })
+                }])
             }
             (Statement::Ticket { run, .. }, _) => {
                 Err(refuse(&format!("{sender} may not report on run {run}")))

@@ -29,7 +29,7 @@ pub fn of_job(job: &Job) -> Head {
         attempt: 0,
         owner: job.owner().to_owned(),
         guest_of: job.user.is_none().then(|| job.guest_namespace().to_owned()),
-        group_name: short(&options.group).unwrap_or_else(|| job.owner().to_owned()),
+        group_name: abridged(job.group()),
         submit_host: job.submission.as_ref().and_then(|submission| submission.host.clone()),
         job_name: short(&options.job_name).unwrap_or_default(),
         queue: job.queue.clone().or_else(|| short(&options.queue)),

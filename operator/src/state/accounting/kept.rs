@@ -26,6 +26,7 @@ fn summary_of(job: &Job) -> Option<Record> {
         head: job.exec_host.clone().into_iter().fold(head, heads::placed),
         close: close_of(job.ending.as_ref()?, false),
         used: job.usage.unwrap_or_default().into(),
+        place: None,
         array: job.is_array().then(|| Tally {
             succeeded: elements.succeeded,
             failed: elements.failed.len(),
