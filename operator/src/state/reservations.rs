@@ -27,6 +27,10 @@ impl Reservations {
         self.entries.contains_key(&PbsQueue::object_name(name))
     }
 
+    pub fn objects(&self) -> impl Iterator<Item = (&String, &PbsReservation)> {
+        self.entries.iter().map(|(name, entry)| (name, &entry.object))
+    }
+
     pub fn nodes_changed(&mut self) {
         self.review_at = Some(Timestamp::MIN);
     }

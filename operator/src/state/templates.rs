@@ -204,6 +204,26 @@ mod tests {
     }
 
     #[test]
+    fn auto_slots_are_threads_only_where_np_counts_them() {
+        let mut state = crate::state::State::default();
+        let spec = json!({"nodeTemplates": [{"name": "t", "slots": "auto"}]});
+        state.set_server(from_value(json!({"metadata": {}, "spec": spec})).ok());
+        let facts = json!({
+            "domains": [{"cores": "0-1", "memory": "16gb"}], "cores": ["0,2", "1,3"], "isolation": "cgroup-v2", "uname": "",
+        });
+        for (np, are_threads, fits) in [(2, false, true), (4, true, true), (5, true, false)] {
+            let node = json!({"metadata": {}, "spec": {"np": np}, "status": {"facts": facts}});
+            state.set_node("n".into(), from_value(node).ok());
+            let node = &state.nodes[&"n".into()];
+            assert_eq!(
+                (node.has_thread_slots(), node.problem.is_none()),
+                (are_threads, fits),
+                "{np}"
+            );
+        }
+    }
+
+    #[test]
     fn more_than_the_machine_has_is_refused() {
         assert!(
             offered(json!({"name": "t", "np": 5})).unwrap_err().contains("the machine has 4 slots")
