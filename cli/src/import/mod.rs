@@ -49,7 +49,7 @@ pub struct Args {
 }
 
 /// A file's name and text.
-type Input = Option<(String, String)>;
+pub type Input = Option<(String, String)>;
 
 pub async fn run(_: &str, args: Args, _: Route) -> Result<u8, Failure> {
     let files = [read(args.server)?, read(args.nodes)?, read(args.mom_config)?, read(args.maui)?];
@@ -71,8 +71,8 @@ fn read(path: Option<PathBuf>) -> Result<Input, Refusal> {
     Ok(Some((name, text)))
 }
 
-/// Returns the YAML, and the notes on what it leaves out.
-fn convert(
+/// Takes a dump, a nodes file, a MOM's configuration and Maui's. Returns the YAML, and the notes on what it leaves out.
+pub fn convert(
     files: &[Input; 4],
     zone: &TimeZone,
     as_values: bool,

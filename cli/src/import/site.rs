@@ -30,6 +30,9 @@ impl Site {
         read: impl FnOnce(&mut Self, &str) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let Some((name, text)) = file else { return Ok(()) };
+        if text.trim().is_empty() {
+            return Err(ErrorCode::BadInput.because(format!("{name} is empty; leave it out")));
+        }
         self.file.clone_from(name);
         read(self, text)
             .map_err(|refusal| ErrorCode::BadInput.because(format!("{name}: {refusal}")))

@@ -69,6 +69,7 @@ fn what_cannot_be_read_stops_the_import() {
         (["s s comment = caf\u{fffd}", "", "", ""], "not UTF-8"),
         (["", "n[1-999999] np=1", "", ""], "nodes: line 1: \"n[1-999999]\" is not a range"),
         (["", "\nbad_name np=1", "", ""], "nodes: line 2: \"bad_name\" cannot name a node"),
+        (["", "\n", "", ""], "nodes is empty"),
         (["", "", "", "USERCFG[ann MAXJOB=1"], "is not closed"),
     ] {
         assert_has(&imported(texts, false), &[words]);

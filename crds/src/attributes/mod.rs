@@ -5,6 +5,8 @@
 
 mod acl;
 mod edit;
+#[cfg(test)]
+mod manual;
 mod show;
 mod table;
 #[cfg(test)]

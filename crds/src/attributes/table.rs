@@ -34,6 +34,8 @@ const LAYOUT: Support = Absent("the node's agent finds the machine's layout");
 const NP: Support = Absent("a node offers all its cores, unless it or its template sets np");
 const ROUTING: Support = Absent("a job is routed when it arrives, whatever its state");
 const TASKS: Support = Absent("-L requests count against resources_max and resources_min");
+const IN_USE: Support = Absent("pbsnodes and the metrics show what is in use");
+const PHI: Support = Absent("Xeon Phi cards are not supported");
 const ANY_GROUP: Support = Always("True", "each of a user's groups counts");
 const EVERY_LIST: Support = Always("False", "a job must pass every list");
 
@@ -74,7 +76,7 @@ const SERVER: &[Row] = &[
     ("resources_default.neednodes", Absent("set it on each queue")),
     ("resources_default", Field("resourcesDefault.*", Defaults)),
     ("resources_max", Field("resourcesMax.*", Bounds)),
-    ("resources_assigned", Reported),
+    ("resources_assigned", IN_USE),
     ("resources_cost", UNUSED),
     ("system_cost", UNUSED),
     ("scheduler_iteration", POLLING),
@@ -108,7 +110,7 @@ const SERVER: &[Row] = &[
     ("log_keep_days", LOGS),
     ("next_job_number", plain("nextJobNumber")),
     ("tokens", UNUSED),
-    ("net_counter", Reported),
+    ("net_counter", INTERNAL),
     ("extra_resc", Absent("a job may name any resource, which is stored with a warning")),
     ("server_name", plain("serverName")),
     ("sched_version", UNUSED),
@@ -224,7 +226,7 @@ const QUEUE: &[Row] = &[
     ("acl_groups", acl("aclGroups", Members::Groups, "aclGroupEnable")),
     ("acl_logic_or", EVERY_LIST),
     ("acl_group_sloppy", ANY_GROUP),
-    ("mtime", Reported),
+    ("mtime", Absent("the resource's managedFields say when it was changed")),
     ("disallowed_types", plain("disallowedTypes")),
     ("checkpoint_dir", CHECKPOINTS),
     ("checkpoint_min", CHECKPOINTS),
@@ -234,13 +236,13 @@ const QUEUE: &[Row] = &[
     ("reserved_sync", UNUSED),
     ("resources_available.ncpus", plain("maxCores")),
     ("resources_available", TOTALS),
-    ("resources_assigned", Reported),
+    ("resources_assigned", IN_USE),
     ("kill_delay", plain("killDelay")),
     ("max_user_run", plain("maxUserRun")),
     ("max_group_run", plain("maxGroupRun")),
     ("keep_completed", plain("keepCompleted")),
     ("is_transit", Always("False", "the server's limits hold in every queue")),
-    ("route_destinations", Field("routeDestinations", Names)),
+    ("route_destinations", plain("routeDestinations")),
     ("alt_router", ROUTING),
     ("route_held_jobs", ROUTING),
     ("route_waiting_jobs", ROUTING),
@@ -273,9 +275,9 @@ const NODE: &[Row] = &[
     ("numa_board_str", LAYOUT),
     ("gpus", Absent("the agent finds NVIDIA's GPUs, and a node template can list others")),
     ("numa_gpu_node_str", LAYOUT),
-    ("gpu_status", Reported),
-    ("mics", Absent("Xeon Phi cards are not supported")),
-    ("mic_status", Reported),
+    ("gpu_status", Absent("the GPUs' own state is not read")),
+    ("mics", PHI),
+    ("mic_status", PHI),
     ("TTL", UNUSED),
     ("acl", Absent("a reservation keeps nodes for some users")),
     ("requestid", UNUSED),

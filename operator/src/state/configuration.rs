@@ -4,7 +4,7 @@
 //! chart's roles give it in Kubernetes.
 
 use kube::api::ObjectMeta;
-use pbs_crds::{Role, attributes};
+use pbs_crds::{PbsReservation, Role, attributes};
 use pbs_protocol::{Answer, Change, Configure, ReservationView};
 use pbs_syntax::{ErrorCode, NodeName, qmgr::Kind};
 
@@ -94,26 +94,19 @@ impl State {
             Kind::Queue => &self.queues.get(name)?.metadata,
             Kind::Node => &self.nodes.get(&NodeName::from(name))?.object.as_ref()?.metadata,
             Kind::Reservation => {
-                &self
-                    .reservation_objects()
-                    .find(|object| object.metadata.name.as_deref() == Some(name))?
-                    .metadata
+                &self.reservations.objects().find(|(own, _)| *own == name)?.1.metadata
             }
         };
         Some(version(metadata))
     }
 
-    fn reservation_objects(&self) -> impl Iterator<Item = &pbs_crds::PbsReservation> {
-        std::iter::empty()
-    }
-
     pub fn query_reservations(&self, caller: &Caller) -> Answer<Vec<ReservationView>> {
         self.authorise(caller)?;
-        let view = |object: &pbs_crds::PbsReservation| ReservationView {
-            name: object.metadata.name.clone().unwrap_or_default(),
+        let view = |(name, object): (&String, &PbsReservation)| ReservationView {
+            name: name.clone(),
             spec: object.spec.clone(),
             status: object.status.clone().unwrap_or_default(),
         };
-        Ok(self.reservation_objects().map(view).collect())
+        Ok(self.reservations.objects().map(view).collect())
     }
 }
