@@ -1,7 +1,6 @@
 //! Calls to the server: through the local node agent's socket, or else through a kubeconfig.
 
 use std::{
-    cell::RefCell,
     env,
     path::PathBuf,
     time::{Duration, Instant},
@@ -13,7 +12,7 @@ use pbs_protocol::{
     commands_client::CommandsClient,
 };
 use pbs_syntax::{ErrorCode, Refusal};
-use tokio::net::UnixStream;
+use tokio::{net::UnixStream, sync::Mutex};
 use tonic::{
     Code, Request, Response, Status, Streaming,
     metadata::AsciiMetadataValue,
@@ -60,7 +59,8 @@ enum Way {
 
 pub struct Server {
     way: Way,
-    client: RefCell<Option<Client>>,
+    /// Locked while logging in, so that calls made side by side share one session.
+    client: Mutex<Option<Client>>,
     /// For how long a call is repeated, and how long one try may take.
     patience: Duration,
     deadline: Duration,
@@ -101,7 +101,7 @@ impl Route {
                 ))
             })?),
         };
-        Ok(Server { way, client: RefCell::default(), patience: PATIENCE, deadline: CALL_DEADLINE })
+        Ok(Server { way, client: Mutex::default(), patience: PATIENCE, deadline: CALL_DEADLINE })
     }
 }
 
@@ -144,10 +144,12 @@ impl Server {
         let since = Instant::now();
         loop {
             let attempt = async {
-                let known = self.client.borrow().clone();
-                let mut client =
-                    if let Some(client) = known { client } else { self.connect().await? };
-                self.client.replace(Some(client.clone()));
+                let mut known = self.client.lock().await;
+                let mut client = match &*known {
+                    Some(client) => client.clone(),
+                    None => known.insert(self.connect().await?).clone(),
+                };
+                drop(known);
                 call(&mut client).await
             };
             let status = match tokio::time::timeout(self.deadline, attempt).await {
@@ -164,7 +166,7 @@ impl Server {
                 }
                 _ if since.elapsed() > self.patience => return Err(unreachable(status.message())),
                 // A session lasts only a minute.
-                Code::Unauthenticated => _ = self.client.take(),
+                Code::Unauthenticated => *self.client.lock().await = None,
                 _ => {}
             }
             tokio::time::sleep((since.elapsed() / 8).clamp(FIRST_RETRY, LONGEST_RETRY)).await;
