@@ -234,7 +234,11 @@ fn the_shipped_roles_keep_users_and_pods_apart() {
     pbs.refuses(&by("oscar", &format!("kube-pbs logs {job}")), 159, "Unauthorized");
     pbs.sh(&by("oscar", &format!("qdel {job}")));
     assert_has(&pbs.await_state(&job, 'C'), "deleted at request of an operator");
-    pbs.refuses(&by("bob", "printf '#PBS -u ann\\nid\\n' | qsub"), 2, "-u is not supported");
+    pbs.refuses(
+        &by("bob", "printf '#PBS -u ann\\nid\\n' | qsub"),
+        177,
+        "a job runs as whoever submits it",
+    );
 
     let typed = "printf 'id -un; tty; exit\\n' | script -qec 'qsub -I' /dev/null";
     assert_has(&pbs.sh(&by("ann", typed)), "ann\r\n/dev/pts/");
