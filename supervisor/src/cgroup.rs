@@ -4,6 +4,7 @@ use std::{
     fmt::Display,
     fs,
     io::{self, ErrorKind},
+    os::unix::fs::PermissionsExt,
     path::Path,
     time::Duration,
 };
@@ -14,6 +15,13 @@ use rustix::process::Pid;
 use crate::at;
 
 pub(crate) const ROOT: &str = "/sys/fs/cgroup";
+
+/// Whatever the umask, a job's user must be able to read its limits: an `mpirun` that cannot
+/// starts a rank for each core of the machine.
+pub(crate) fn make_readable(directory: &Path) -> io::Result<()> {
+    at(directory, fs::create_dir_all(directory))?;
+    at(directory, fs::set_permissions(directory, fs::Permissions::from_mode(0o755)))
+}
 
 pub(crate) trait Cgroup {
     /// Safe to repeat.

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     at,
-    cgroup::{self, Cgroup, read, remove_tree, sum_of, write},
+    cgroup::{self, Cgroup, make_readable, read, remove_tree, sum_of, write},
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -114,8 +114,7 @@ impl CgroupV1 {
 
 impl Cgroup for CgroupV1 {
     fn create(&self, cpus: &IndexSet, numa_nodes: &IndexSet) -> io::Result<()> {
-        self.directories()
-            .try_for_each(|directory| at(directory, fs::create_dir_all(directory)))?;
+        self.directories().try_for_each(|directory| make_readable(directory))?;
         write(&self.cpuacct, "cpuacct.usage", 0)?;
         // The root cpuset balances these CPUs already. With the flag set here as well, the kernel
         // would rebuild its scheduling domains for every job.

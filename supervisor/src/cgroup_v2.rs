@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     at,
-    cgroup::{self, Cgroup, remove_tree, sum_of, write},
+    cgroup::{self, Cgroup, make_readable, remove_tree, sum_of, write},
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ impl CgroupV2 {
 
 impl Cgroup for CgroupV2 {
     fn create(&self, cpus: &IndexSet, numa_nodes: &IndexSet) -> io::Result<()> {
-        at(&self.0, fs::create_dir_all(&self.0))?;
+        make_readable(&self.0)?;
         write(&self.0, "cpuset.mems", numa_nodes)?;
         write(&self.0, "cpuset.cpus", cpus)
     }
