@@ -44,7 +44,6 @@ fn a_suspended_job_stands_still_on_all_its_nodes() {
 }
 
 pub fn suspension_holds_in(pbs: &Sandbox) {
-    pbs.patch("pbsserver/pbs", json!({"managers": [pbs.sh("id -un")]}));
     pbs.write("tick", TICK);
     let job = pbs.qsub("-N long -l nodes=2:ppn=4,mem=500mb,walltime=600", "pbsdsh -u sh tick");
     let pids = ["pid.0", "pid.1"].map(|file| pbs.await_file(file));
