@@ -71,7 +71,7 @@ fn test(filters: &[String]) -> Result<()> {
         left_out.push(("vm::", "`cargo xtask test-vm` runs them"));
         if !has_cgroups {
             left_out.extend(
-                ["kubelets::", "mpi::", "sharing::", "root::under_cgroups"]
+                ["kubelets::", "mpi::", "sharing::", "submit_hosts::", "root::under_cgroups"]
                     .map(|tests| (tests, "this machine has no writable cgroup v1")),
             );
         }
