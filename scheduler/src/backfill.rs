@@ -4,15 +4,14 @@
 //! the default policy that is for protected jobs. Others get a claim that goes by expected run
 //! times, which wastes less and may slip.
 
-use std::collections::BTreeSet;
-
-use pbs_syntax::{JobNumber, JobOrder, NodeName};
+use pbs_syntax::{JobNumber, JobOrder};
 
 use crate::{
     NEVER, Seconds,
     misfits::{Attempt, Misfits},
     pass::{Pass, Turn},
     placement::{Layout, cores_of},
+    protection::Pin,
     reservation::Gate,
     room::Room,
     site::{Presence, Span},
@@ -23,18 +22,24 @@ pub(crate) struct Claim {
     /// From its start.
     pub span: Span,
     pub layout: Layout,
-    pub is_firm: bool,
-    /// Whether its time rests on a guess at the end of a run with no walltime.
+    pub terms: Terms,
+    /// Whether its time rests on a guess at the end of some run.
     pub is_guess: bool,
+    /// Whether the job waits for other jobs, and not for a reservation.
+    pub waits_for_jobs: bool,
 }
 
-/// The nodes that are being emptied for a job that waits for runs with no walltime.
-///
-/// Guesses change, and a claim that followed them from node to node might never be met. So it stays
-/// until the job's wait has doubled, which in the end outlasts any run.
-pub(crate) struct Pin {
-    pub nodes: BTreeSet<NodeName>,
-    pub until: Seconds,
+/// What may run on claimed room until the claim is due.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Terms {
+    /// What may well end in time.
+    Soft,
+    /// What has a walltime that ends in time, or has none and should end in half the time. This is
+    /// for a protected job that waits for runs with no walltime, so that its time is a guess anyway.
+    /// Where nobody gives walltimes, firm claims would end all backfill and the backlog would grow.
+    Lenient,
+    /// What has a walltime that ends in time.
+    Firm,
 }
 
 #[derive(Default)]
@@ -51,17 +56,21 @@ pub(crate) struct Claims {
 
 impl Claim {
     fn is_outlasted_by(&self, span: Span) -> bool {
-        let length = if self.is_firm { span.walltime.unwrap_or(NEVER) } else { span.expected };
+        let length = match self.terms {
+            Terms::Soft => span.hopeful,
+            Terms::Lenient => span.walltime.unwrap_or(2 * span.expected),
+            Terms::Firm => span.walltime.unwrap_or(NEVER),
+        };
         span.since + length > self.span.since
     }
 }
 
 impl Claims {
-    /// How many firm claims, and how many others, come due while something runs.
-    pub fn outlasted_by(&self, span: Span) -> [i64; 2] {
-        let mut counts = [0, 0];
+    /// How many claims on each kind of terms come due while something runs.
+    pub fn outlasted_by(&self, span: Span) -> [i64; 3] {
+        let mut counts = [0; 3];
         for claim in self.list.iter().filter(|claim| claim.is_outlasted_by(span)) {
-            counts[usize::from(claim.is_firm)] += 1;
+            counts[claim.terms as usize] += 1;
         }
         counts
     }
@@ -106,7 +115,6 @@ pub(crate) fn release_until(
     mut releases: &mut [Release],
     fits: impl Fn(&[Room]) -> bool,
 ) -> Option<Seconds> {
-    let mut enough = None;
     while !releases.is_empty() {
         let middle = releases.len() / 2;
         let at = releases.select_nth_unstable_by_key(middle, |release| release.at).1.at;
@@ -120,7 +128,6 @@ pub(crate) fn release_until(
         }
         releases[..end].iter().for_each(|release| rooms[release.site] += release.room);
         if fits(rooms) {
-            enough = Some(at);
             releases[..end].iter().for_each(|release| rooms[release.site] -= release.room);
             let mut earlier = 0;
             for index in 0..middle {
@@ -132,16 +139,16 @@ pub(crate) fn release_until(
             let (before, last) = releases[..end].split_at_mut(earlier);
             return release_until(rooms, before, fits).or_else(|| {
                 last.iter().for_each(|release| rooms[release.site] += release.room);
-                enough
+                Some(at)
             });
         }
         releases = &mut releases[end..];
     }
-    enough
+    None
 }
 
 impl<'a> Pass<'a> {
-    fn depth(&self) -> usize {
+    pub fn depth(&self) -> usize {
         let settings = &self.scheduler.settings;
         if settings.order == JobOrder::Fifo { 1 } else { settings.depth }
     }
@@ -153,13 +160,13 @@ impl<'a> Pass<'a> {
     /// What stands for the job among the hopeless: now, if its reservation is open, and at any time.
     fn prospects(&self, turn: Turn) -> (Option<Attempt>, Attempt) {
         let (scheduler, visit) = (self.scheduler, self.visit(turn));
-        let now = scheduler.gate(visit, self.now).map(|gate| self.attempt_with(turn, gate, [0, 0]));
+        let now = scheduler.gate(visit, self.now).map(|gate| self.attempt_with(turn, gate, [0; 3]));
         let only =
             visit.wanted.map(|name| scheduler.reservation_called(name).unwrap_or(usize::MAX));
         let lengths = match visit.walltime {
-            _ if scheduler.reservations.is_empty() => [0, 0],
-            Some(walltime) => [walltime, walltime],
-            None => [scheduler.settings.assumed_walltime, 1],
+            _ if scheduler.reservations.is_empty() => [0; 3],
+            Some(walltime) => [walltime, walltime, 0],
+            None => [scheduler.settings.assumed_walltime, 1, 0],
         };
         (now, self.attempt_with(turn, Gate { closed: visit.barred.to_vec(), only }, lengths))
     }
@@ -187,8 +194,7 @@ impl<'a> Pass<'a> {
                 return None;
             }
         }
-        let is_firm = self.scheduler.settings.order != JobOrder::Default
-            || self.ranking.protected_from(turn.member) <= self.now;
+        let is_firm = self.scheduler.settings.order != JobOrder::Default || self.is_protected(turn);
         let Some((claim, rooms)) = self.plan(turn, is_firm) else {
             self.claims.hopeless[1].add(ever);
             return None;
@@ -199,7 +205,7 @@ impl<'a> Pass<'a> {
         }
         self.budget.promise(limits, cores);
         self.claims.made[usize::from(!waits_for_jobs)] += 1;
-        self.stake(claim, &rooms);
+        self.stake(Claim { waits_for_jobs, ..claim }, &rooms);
         Some(waits_for_jobs)
     }
 
@@ -225,7 +231,7 @@ impl<'a> Pass<'a> {
         gates.retain(|(_, gate)| {
             *verdicts.entry(gate.clone()).or_insert_with(|| self.fits_in_the_end(turn, gate))
         });
-        let earliest = |ends, pin: Option<&Pin>| {
+        let earliest = |ends, terms, pin: Option<&Pin>| {
             let (rooms, mut releases) = self.releases(ends);
             gates.iter().find_map(|(times, gate)| {
                 let sites = self.scheduler.sites.iter().enumerate();
@@ -239,19 +245,25 @@ impl<'a> Pass<'a> {
                     self.earliest_on(turn, sites, times.start, (rooms.clone(), &mut releases))?;
                 let (job, span) = (turn.member.number, Span { since: at, ..self.span(turn) });
                 let is_guess = ends != Ends::Certain;
-                (at < times.end).then_some((Claim { job, span, layout, is_firm, is_guess }, rooms))
+                let claim = Claim { job, span, layout, terms, is_guess, waits_for_jobs: true };
+                (at < times.end).then_some((claim, rooms))
             })
         };
         if gates.is_empty() {
             return None;
         }
         if !is_firm {
-            return earliest(Ends::Expected, None);
+            return earliest(Ends::Expected, Terms::Soft, None);
         }
-        let pin = self.scheduler.pins.get(&turn.member.number).filter(|pin| pin.until > self.now);
-        earliest(Ends::Certain, None)
-            .or_else(|| earliest(Ends::Latest, Some(pin?)))
-            .or_else(|| earliest(Ends::Latest, None))
+        let pin = self.scheduler.protections.pins.get(&turn.member.number);
+        let is_lenient = self.scheduler.settings.order == JobOrder::Default
+            && pin.is_none_or(|pin| self.now < pin.lenient_until);
+        let terms = if is_lenient { Terms::Lenient } else { Terms::Firm };
+        earliest(Ends::Certain, Terms::Firm, None)
+            .or_else(|| {
+                earliest(Ends::Latest, terms, Some(pin.filter(|pin| pin.until > self.now)?))
+            })
+            .or_else(|| earliest(Ends::Latest, terms, None))
     }
 
     fn earliest_on(

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use pbs_syntax::{JobNumber, NodeName, Preemption, RunId, Slice};
+use pbs_syntax::{JobNumber, JobOrder, NodeName, Preemption, RunId, Slice};
 
 use crate::{
     Amount, Job, NEVER, Scheduler, Wait,
-    backfill::Pin,
     pass::{Pass, Within},
     placement::{Layout, Placer},
     room::Room,
@@ -68,17 +67,21 @@ impl Scheduler {
             return Decisions { next_cycle: next_edge.and_then(timestamp), ..Decisions::default() };
         }
         let mut pass = Pass::new(self, second);
-        pass.walk(false);
-        let (last, pins) = (pass.aftermath(), pass.new_pins());
+        // A full cluster needs no claims, but for the promise that comes with one.
+        pass.walk(
+            self.settings.order == JobOrder::Default
+                && self.protections.promises.len() < pass.depth(),
+        );
+        let (last, protections) = (pass.aftermath(), pass.protections());
         // When a guess is outlived the claim moves, which may let others in.
         let guesses = pass.claims.list.iter().filter(|claim| claim.is_guess);
         let due = guesses.map(|claim| claim.span.since).chain(next_edge);
+        let due = due.chain(protections.promises.values().copied());
         let next = due.filter(|at| *at > second).fold(pass.next_protection, i64::min);
         let Pass { starts, resumes, preempting, .. } = pass;
         let (pledges, evictions) = (preempting.pledges, preempting.evictions);
 
-        (self.last, self.pledges) = (last, pledges);
-        self.pins.extend(pins);
+        (self.last, self.pledges, self.protections) = (last, pledges, protections);
         for &Eviction { run, how, .. } in &evictions {
             self.suspended.extend((how == Preemption::Suspend).then_some(run));
             self.change_run(run, |run| match how {
@@ -89,7 +92,7 @@ impl Scheduler {
         resumes.iter().for_each(|run| self.resume(*run, now));
         let start = |(number, layout)| {
             let (job, run) = (self.waiting.take_copy(number, &self.history)?, name_run(number));
-            self.pins.remove(&number);
+            self.protections.forget(number);
             Some(Start { job: number, run, slices: self.book(run, &job, &layout, now) })
         };
         let starts = starts.into_iter().filter_map(start).collect();
@@ -187,21 +190,5 @@ impl Pass<'_> {
             stretched: self.stretched.iter().map(|(job, _)| *job).collect(),
             wanted,
         }
-    }
-
-    fn new_pins(&self) -> Vec<(JobNumber, Pin)> {
-        let scheduler = self.scheduler;
-        let pin = |claim: &crate::backfill::Claim| {
-            let names = claim.layout.iter().map(|(site, _)| scheduler.sites[*site].name.clone());
-            let nodes: BTreeSet<_> = names.collect();
-            let old = scheduler.pins.get(&claim.job);
-            if old.is_some_and(|old| old.until > self.now && old.nodes.is_superset(&nodes)) {
-                return None;
-            }
-            let waited = self.now - scheduler.job(claim.job)?.eligible_at.as_second();
-            Some((claim.job, Pin { nodes, until: self.now + waited.max(60) }))
-        };
-        let guesses = self.claims.list.iter().filter(|claim| claim.is_firm && claim.is_guess);
-        guesses.filter_map(pin).collect()
     }
 }

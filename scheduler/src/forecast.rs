@@ -11,7 +11,7 @@ use pbs_syntax::{JobNumber, NodeName};
 
 use crate::{
     Scheduler, Seconds, Wait,
-    backfill::Claim,
+    backfill::{Claim, Terms},
     misfits::Shape,
     pass::{Pass, Turn},
     priority::Ranking,
@@ -28,7 +28,7 @@ const PLANNED: usize = 24;
 pub struct Outlook {
     /// `None` if something other than time stands in its way.
     pub estimated_start: Option<Timestamp>,
-    /// Whether nodes are kept for it from that time on.
+    /// Whether that time is reserved for it, so that no job with a walltime can delay it by backfill.
     pub is_reserved: bool,
     /// Its place in the order of the jobs whose queue is started, from 0.
     pub position: Option<u64>,
@@ -167,7 +167,7 @@ impl Schedule {
                 job: claim.job,
                 start: timestamp(claim.span.since)?,
                 end: timestamp(claim.span.since + length).unwrap_or(Timestamp::MAX),
-                is_reserved: index < reserved,
+                is_reserved: index < reserved && claim.terms != Terms::Soft,
                 nodes: nodes.collect(),
             })
         };

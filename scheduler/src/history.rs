@@ -14,7 +14,14 @@ const SAMPLES: usize = 12;
 /// The guess for a job with no walltime whose user has finished none.
 const FIRST_GUESS: Seconds = 3600;
 /// Starting and ending take time too, so no job is worth more for being shorter than this.
-const SHORTEST: Seconds = 10;
+pub(crate) const SHORTEST: Seconds = 10;
+/// What a job counts for beside the next newer one, and when its cores or its walltime differ.
+const OLDER: f64 = 0.7;
+const UNLIKE: f64 = 0.3;
+/// What the walltime counts for beside the newest job.
+const PRIOR: f64 = 0.05;
+/// The part of its user's usual run time that a job is hoped to take.
+const HOPE: f64 = 0.3;
 
 /// The part of a scheduler's state that should outlive it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -60,31 +67,38 @@ pub(crate) struct Habits {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Estimate {
+    /// The mean, which a few long runs pull up.
     pub run_time: Seconds,
-    /// How many times shorter than an hour it counts as, as a logarithm.
+    /// What it stands a fair chance of ending within, since most runs are far below the mean.
+    pub hopeful: Seconds,
+    /// How many times shorter than an hour it is, as a logarithm.
     pub shortness: f64,
 }
 
 impl Habits {
-    /// Weighs the user's last jobs by how recent they are and how like this one.
+    /// Weighs the user's last jobs by how recent they are and how like this one. The walltime
+    /// always counts a little, and with no such jobs it is all there is.
     pub fn estimate(&self, cores: i64, walltime: Option<Seconds>) -> Estimate {
-        let prior = walltime.unwrap_or(FIRST_GUESS).max(SHORTEST) as f64;
-        let mut weights = 0.05;
-        let (mut time, mut rate) = (weights * prior, weights / prior);
-        let mut recency = 1.0;
+        let longest = walltime.unwrap_or(Seconds::MAX);
+        let (mut weights, mut time, mut recency) = (0.0, 0.0, 1.0);
         for &(its_cores, its_walltime, ran) in &self.jobs {
-            let like = |is_same| if is_same { 1.0 } else { 0.2 };
+            let like = |is_same| if is_same { 1.0 } else { UNLIKE };
             let weight = recency
                 * like(i64::from(its_cores) == cores)
                 * like(i64::from(its_walltime) == walltime.unwrap_or(0));
-            let ran = i64::from(ran).min(walltime.unwrap_or(Seconds::MAX)).max(SHORTEST) as f64;
-            (weights, time, rate) = (weights + weight, time + weight * ran, rate + weight / ran);
-            recency *= 0.7;
+            weights += weight;
+            time += weight * i64::from(ran).min(longest).max(SHORTEST) as f64;
+            recency *= OLDER;
         }
-        let (time, rate) = (time / weights, rate / weights);
+        let (prior, weight) = match walltime {
+            Some(walltime) => (walltime.max(SHORTEST), PRIOR),
+            None => (FIRST_GUESS, PRIOR * recency),
+        };
+        let mean = |time: f64| (time + weight * prior as f64) / (weights + weight);
         Estimate {
-            run_time: (time as Seconds).min(walltime.unwrap_or(Seconds::MAX)),
-            shortness: (3600.0 / (time / rate).sqrt()).log2(),
+            run_time: (mean(time).round() as Seconds).min(longest),
+            hopeful: (mean(HOPE * time).round() as Seconds).min(longest),
+            shortness: (3600.0 / mean(time)).log2(),
         }
     }
 }
@@ -117,9 +131,10 @@ impl History {
         let names = [Some(&owner.user), Some(&owner.group), owner.account.as_ref()];
         for (meters, name) in self.kinds().into_iter().zip(names) {
             let Some(name) = name else { continue };
+            let is_new = !meters.contains_key(&**name);
             meters.entry(name.to_string()).or_default().add(cores, now, half_life);
             // Anyone may make up accounts.
-            if meters.len().is_multiple_of(10 * MOST_NAMES) {
+            if is_new && meters.len().is_multiple_of(10 * MOST_NAMES) {
                 let mut kept = meters.clone();
                 keep_best(&mut kept, |meter| meter.read(now, half_life) as i64);
                 meters.retain(|name, meter| meter.cores != 0 || kept.contains_key(name));

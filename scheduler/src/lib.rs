@@ -19,10 +19,12 @@ mod pass;
 mod placement;
 mod preemption;
 mod priority;
+mod protection;
 mod reason;
 mod reservation;
 mod room;
 mod runs;
+pub mod simulate;
 mod site;
 mod waiting;
 
@@ -35,7 +37,7 @@ use jiff::Timestamp;
 pub use limits::{Limit, Scope, Unit, Who};
 pub use node::{Amount, Node, Share};
 pub use old::{Candidate, Cluster, WaitReason, explain, plan};
-use pbs_syntax::{Caps, JobNumber, NodeName, Policy, Preemption, Refusal, RunId};
+use pbs_syntax::{Caps, NodeName, Policy, Preemption, Refusal, RunId};
 pub use reason::Wait;
 pub use reservation::{Access, Reservation};
 pub use waiting::{Job, Owner};
@@ -78,7 +80,7 @@ pub struct Scheduler {
     loads: limits::Loads,
     history: History,
     pledges: Vec<preemption::Pledge>,
-    pins: BTreeMap<JobNumber, backfill::Pin>,
+    protections: protection::Protections,
     last: cycle::Aftermath,
 }
 

@@ -42,7 +42,7 @@ pub(crate) struct Attempt {
     pub queue: usize,
     pub gate: Gate,
     /// Measures of how long it stays. Longer is never easier.
-    pub lengths: [Seconds; 2],
+    pub lengths: [Seconds; 3],
 }
 
 #[derive(Default)]

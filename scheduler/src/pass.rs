@@ -3,6 +3,7 @@
 use std::{
     cmp::Ordering,
     collections::{BTreeMap, BTreeSet, BinaryHeap},
+    sync::Arc,
 };
 
 use pbs_syntax::{JobNumber, JobOrder, RunId};
@@ -23,6 +24,7 @@ use crate::{
 
 /// What holds for all the jobs of one owner.
 pub(crate) struct Party<'a> {
+    pub user: Arc<str>,
     pub queue: &'a Queue,
     queue_position: usize,
     pub standing: Standing,
@@ -97,6 +99,10 @@ pub(crate) struct Pass<'a> {
     /// The job at which strict order stopped the pass.
     pub stopped_at: Option<JobNumber>,
     pub next_protection: Seconds,
+    /// What changes in [`crate::protection::Protections::rations`].
+    pub rations: BTreeMap<Arc<str>, Seconds>,
+    /// Whether every job that could have a claim has been looked at.
+    pub is_complete: bool,
 }
 
 impl<'a> Pass<'a> {
@@ -136,6 +142,8 @@ impl<'a> Pass<'a> {
             resumes: Vec::new(),
             stopped_at: None,
             next_protection: NEVER,
+            rations: BTreeMap::new(),
+            is_complete: false,
         }
     }
 
@@ -160,6 +168,10 @@ impl<'a> Pass<'a> {
             } else if self.is_worth_trying(turn) && self.serve(turn) {
                 *self.served.entry(turn.member.number).or_default() += 1;
                 turns.push(turn);
+                if self.note_rescue(turn) {
+                    let anew = |turn: Turn<'a>| self.turn(turn.party, turn.line, turn.member);
+                    turns = turns.into_iter().map(anew).collect();
+                }
             } else {
                 // What stops one job stops the rest of its line.
                 passed_over += 1;
@@ -173,6 +185,7 @@ impl<'a> Pass<'a> {
                 passed_over = 0;
             }
         }
+        self.is_complete = turns.is_empty() && self.free_cores > 0 || !self.wants_claims();
     }
 
     /// The first job of each line.
@@ -182,7 +195,8 @@ impl<'a> Pass<'a> {
         for (owner, lines) in all {
             let Some(party) = self.admit(owner) else { continue };
             for line in lines.values() {
-                let protected_from = self.ranking.protected_from(line.head);
+                let protected_from =
+                    self.ranking.protected_from(self.parties[party].standing, line.head);
                 if protected_from > self.now {
                     self.next_protection = self.next_protection.min(protected_from);
                 }
@@ -199,6 +213,7 @@ impl<'a> Pass<'a> {
         let (queue_position, (_, queue)) =
             queues.find(|(_, (name, queue))| **name == owner.queue && queue.started)?;
         self.parties.push(Party {
+            user: owner.user.clone(),
             queue,
             queue_position,
             standing: self.ranking.standing(owner, queue),
@@ -290,7 +305,7 @@ impl<'a> Pass<'a> {
     }
 
     pub fn is_within_limits(&self, turn: Turn, cores: i64) -> bool {
-        let outlasts_claim = self.claims.outlasted_by(self.span(turn)) != [0, 0];
+        let outlasts_claim = self.claims.outlasted_by(self.span(turn)) != [0; 3];
         self.budget.allows(&self.parties[turn.party].limits, cores, outlasts_claim)
     }
 
@@ -316,11 +331,7 @@ impl<'a> Pass<'a> {
     }
 
     pub fn span(&self, turn: Turn) -> Span {
-        Span {
-            since: self.now,
-            walltime: turn.line.walltime,
-            expected: turn.line.estimate.run_time,
-        }
+        Span::new(self.now, turn.line.walltime, turn.line.estimate)
     }
 
     pub fn visit<'b>(&'b self, turn: Turn<'b>) -> Visit<'b> {
@@ -339,7 +350,7 @@ impl<'a> Pass<'a> {
         Some(self.attempt_with(turn, gate, self.claims.outlasted_by(self.span(turn))))
     }
 
-    pub fn attempt_with(&self, turn: Turn, gate: Gate, lengths: [Seconds; 2]) -> Attempt {
+    pub fn attempt_with(&self, turn: Turn, gate: Gate, lengths: [Seconds; 3]) -> Attempt {
         let queue = self.parties[turn.party].queue_position;
         Attempt { shape: turn.line.shape, queue, gate, lengths }
     }

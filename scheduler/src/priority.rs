@@ -6,7 +6,8 @@ use pbs_syntax::{Allowance, Caps, Duration, JobOrder, Policy, Refusal, Scalar};
 
 use crate::{
     NEVER, Owner, Queue, Scheduler, Seconds,
-    history::Meters,
+    history::{Meters, SHORTEST},
+    protection::Protections,
     waiting::{Line, Member},
 };
 
@@ -48,8 +49,8 @@ impl Settings {
         let unless_strict = |weight| if is_strict { 0.0 } else { weight };
         let weights = Weights {
             queue: policy.queue_weight.map_or(1e6, f64::from),
-            job: policy.job_weight.map_or(10.0, f64::from),
-            wait: policy.wait_weight.map_or(unless_strict(2.0), f64::from),
+            job: policy.job_weight.map_or(100.0, f64::from),
+            wait: policy.wait_weight.map_or(unless_strict(100.0), f64::from),
             size: policy.size_weight.map_or(unless_strict(-50.0), f64::from),
             short: policy.short_weight.map_or(unless_strict(100.0), f64::from),
             fair_share: policy.fair_share_weight.map_or(unless_strict(10.0), f64::from),
@@ -85,11 +86,14 @@ impl Settings {
 pub(crate) struct Standing {
     queue: f64,
     fair_share: f64,
+    /// Before this, none of the user's jobs is protected for its age.
+    pub rationed_until: Seconds,
 }
 
 /// Gives priorities at one moment.
 pub(crate) struct Ranking<'a> {
     settings: &'a Settings,
+    protections: &'a Protections,
     now: Seconds,
     total_use: f64,
     /// For users, groups and accounts: the share of one that has none of its own, if they count.
@@ -111,9 +115,9 @@ impl<'a> Ranking<'a> {
             (meters, allowances, counts.then(|| (100.0 - given).max(0.0) / others.max(1) as f64))
         };
         let Weights { job, wait, size, short, fair_share, .. } = settings.weights;
-        let longest_wait = settings.starvation_time.min(520 * WEEK) as f64 / HOUR as f64;
         Self {
             settings,
+            protections: &scheduler.protections,
             now,
             total_use: history.total.read(now, settings.half_life),
             kinds: [
@@ -122,9 +126,9 @@ impl<'a> Ranking<'a> {
                 kind(&history.accounts, &settings.accounts, false),
             ],
             protection: 1024.0 * job
-                + longest_wait * wait
+                + 32.0 * wait
                 + 50.0 * size.abs()
-                + 10.0 * short
+                + 12.0 * short
                 + 300.0 * fair_share,
         }
     }
@@ -143,12 +147,15 @@ impl<'a> Ranking<'a> {
         Standing {
             queue: weights.queue * f64::from(queue.priority),
             fair_share: weights.fair_share * under_share,
+            rationed_until: self.protections.rations.get(&owner.user).copied().unwrap_or(-NEVER),
         }
     }
 
     /// From when nothing of its queue's priority may overtake the job.
-    pub fn protected_from(&self, member: Member) -> Seconds {
-        member.eligible_at + self.settings.starvation_time
+    pub fn protected_from(&self, standing: Standing, member: Member) -> Seconds {
+        let by_age =
+            (member.eligible_at + self.settings.starvation_time).max(standing.rationed_until);
+        self.protections.promises.get(&member.number).map_or(by_age, |due| by_age.min(*due))
     }
 
     /// The named parts, which add up to the priority.
@@ -159,22 +166,25 @@ impl<'a> Ranking<'a> {
         member: Member,
     ) -> [(&'static str, f64); 7] {
         let weights = &self.settings.weights;
-        let hours_since = |time: Seconds| (self.now - time).max(0) as f64 / HOUR as f64;
-        let from = self.protected_from(member);
-        // Protected jobs go strictly by age, so that none can lose its place.
-        let (usual, protection) = if from <= self.now {
-            (0.0, self.protection + hours_since(from) + 1.0)
-        } else {
-            (1.0, 0.0)
+        let waited = (self.now - member.eligible_at).clamp(0, self.settings.starvation_time);
+        let stretch = 1.0 + waited as f64 / line.estimate.run_time.max(SHORTEST) as f64;
+        let (usual, starvation) = match self.now - self.protected_from(standing, member) {
+            // Protected jobs go strictly by seniority, so that none can lose its place.
+            since @ 0.. => (0.0, self.protection + 1.0 + since as f64 / HOUR as f64),
+            // A slightly better job should not undo the emptying of nodes for this one.
+            _ if self.protections.promises.contains_key(&member.number) => {
+                (1.0, 2.0 * weights.short)
+            }
+            _ => (1.0, 0.0),
         };
         [
             ("queue", standing.queue),
             ("job", usual * weights.job * f64::from(line.priority)),
-            ("wait", usual * weights.wait * hours_since(member.eligible_at)),
+            ("wait", usual * weights.wait * stretch.log2()),
             ("size", usual * weights.size * line.width),
             ("short", usual * weights.short * line.estimate.shortness),
             ("fairshare", usual * standing.fair_share),
-            ("starvation", protection),
+            ("starvation", starvation),
         ]
     }
 

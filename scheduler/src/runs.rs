@@ -175,8 +175,7 @@ impl Scheduler {
 
     pub(crate) fn span_of(&self, job: &Job, since: Seconds) -> Span {
         let (habits, walltime) = (self.history.habits(&job.owner.user), job.walltime());
-        let expected = habits.estimate(job.request.cores() as i64, walltime).run_time;
-        Span { since, walltime, expected }
+        Span::new(since, walltime, habits.estimate(job.request.cores() as i64, walltime))
     }
 
     pub(crate) fn change_run(&mut self, id: RunId, change: impl FnOnce(&mut Run)) {

@@ -2,7 +2,7 @@
 
 use pbs_syntax::{Chunk, IndexSet, NodeName, RunId, Slice};
 
-use crate::{Node, Reservation, Seconds, room::Room};
+use crate::{Node, Reservation, Seconds, history::Estimate, room::Room};
 
 pub(crate) struct Site {
     pub name: NodeName,
@@ -53,9 +53,14 @@ pub(crate) struct Span {
     pub since: Seconds,
     pub walltime: Option<Seconds>,
     pub expected: Seconds,
+    pub hopeful: Seconds,
 }
 
 impl Span {
+    pub fn new(since: Seconds, walltime: Option<Seconds>, estimate: Estimate) -> Self {
+        Self { since, walltime, expected: estimate.run_time, hopeful: estimate.hopeful }
+    }
+
     /// A guess, which doubles each time that it is outlived.
     pub fn expected_end(&self, now: Seconds) -> Seconds {
         let mut length = self.expected.max(1);

@@ -179,7 +179,7 @@ impl Scheduler {
         let shape = |job: &Job| (job.owner.clone(), job.likeness());
         if before.as_ref().map(shape) != job.as_ref().map(shape) {
             self.pledges.retain(|pledge| pledge.job != number);
-            self.pins.remove(&number);
+            self.protections.forget(number);
         }
         job.into_iter().for_each(|job| self.waiting.insert(number, job, &self.history));
         true

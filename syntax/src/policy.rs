@@ -26,10 +26,11 @@ pub struct Policy {
     /// Points for each step of the queue's priority. Defaults to 1,000,000, which outweighs all else.
     #[schemars(range(max = 1_000_000_000))]
     pub queue_weight: Option<u32>,
-    /// Points for each step of `qsub -p`. Defaults to 10.
+    /// Points for each step of `qsub -p`. Defaults to 100.
     #[schemars(range(max = 1_000_000_000))]
     pub job_weight: Option<u32>,
-    /// Points for each hour waited, up to `starvationTime`. Defaults to 2.
+    /// Points for each doubling of (time waited + expected run time) / expected run time, which
+    /// Maui calls the expansion factor. Defaults to 100.
     #[schemars(range(max = 1_000_000_000))]
     pub wait_weight: Option<u32>,
     /// Points for each doubling of the job's cores. Defaults to -50, which favours narrow jobs.
@@ -45,8 +46,8 @@ pub struct Policy {
     pub fair_share_weight: Option<u32>,
     /// Time after which usage counts half, as `HH:MM:SS` or seconds. Defaults to 7 days.
     pub fair_share_half_life: Option<Scalar>,
-    /// The wait after which a job is protected: it goes before all others of its queue's priority.
-    /// As `HH:MM:SS` or seconds. Defaults to 48 hours, and with `easy` and `fifo` to never.
+    /// The wait after which a job is protected: it goes before all others of its queue's priority,
+    /// and backfill cannot delay it. As `HH:MM:SS` or seconds. Defaults to 48 hours, and with `easy` and `fifo` to never.
     pub starvation_time: Option<Scalar>,
     /// How long a job with no walltime is taken to run when it is kept clear of a `PbsReservation`.
     /// It is not ended then. As `HH:MM:SS` or seconds. Defaults to 7 days.
