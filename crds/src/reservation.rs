@@ -140,3 +140,58 @@ impl PbsReservationSpec {
         Ok(Windows { times, goes_on: windows.next().is_some() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn windows(duration: &str, repeat: Value, now: &str) -> Result<Windows, Refusal> {
+        let spec = json!({"start": "2030-03-29T08:00:00Z", "duration": duration, "repeat": repeat});
+        serde_json::from_value::<PbsReservationSpec>(spec).unwrap().windows(now.parse().unwrap())
+    }
+
+    fn starts(windows: &Windows) -> Vec<String> {
+        windows.times.iter().map(|window| window.start.strftime("%m-%d %H").to_string()).collect()
+    }
+
+    #[test]
+    fn a_single_window_lasts_until_its_end() {
+        let count = |now| windows("2:00:00", Value::Null, now).unwrap().times.len();
+        assert_eq!(["2030-03-29T09:59:59Z", "2030-03-29T10:00:00Z"].map(count), [1, 0]);
+    }
+
+    #[test]
+    fn a_repeat_follows_its_zones_clocks_on_its_days() {
+        let repeat = json!({"days": ["mon", "fri"], "timeZone": "Europe/Berlin", "until": "2030-04-05T07:00:00Z"});
+        let found = windows("2:00:00", repeat, "2030-01-01T00:00:00Z").unwrap();
+        assert_eq!(
+            (starts(&found).join(", "), found.goes_on),
+            ("03-29 08, 04-01 07, 04-05 07".into(), false)
+        );
+    }
+
+    #[test]
+    fn an_endless_repeat_begins_with_the_present_window() {
+        let found = windows("20:00:00", json!({}), "2040-06-02T01:00:00Z").unwrap();
+        assert_eq!(
+            (&*starts(&found)[0], found.times.len(), found.goes_on),
+            ("06-01 08", MOST_WINDOWS, true)
+        );
+    }
+
+    #[test]
+    fn what_cannot_be_read_is_named() {
+        for (duration, repeat, words) in [
+            ("2h", Value::Null, "duration: "),
+            ("0", Value::Null, "longer than 0"),
+            ("8:00:00:00", json!({}), "7 days at most"),
+            ("60", json!({"days": ["monday"]}), "not a day"),
+            ("60", json!({"timeZone": "Mars/Olympus"}), "not a known time zone"),
+        ] {
+            let error = windows(duration, repeat, "2030-01-01T00:00:00Z").unwrap_err();
+            assert!(error.detail.contains(words), "{}", error.detail);
+        }
+    }
+}

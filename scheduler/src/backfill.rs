@@ -9,12 +9,13 @@ use pbs_syntax::{JobNumber, JobOrder};
 use crate::{
     NEVER, Seconds,
     misfits::{Attempt, Misfits},
-    pass::{Pass, Turn},
+    pass::Pass,
     placement::{Layout, cores_of},
     protection::Pin,
     reservation::Gate,
     room::Room,
     site::{Presence, Span},
+    turns::Turn,
 };
 
 pub(crate) struct Claim {
@@ -25,8 +26,10 @@ pub(crate) struct Claim {
     pub terms: Terms,
     /// Whether its time rests on a guess at the end of some run.
     pub is_guess: bool,
-    /// Whether the job waits for other jobs, and not for a reservation.
-    pub waits_for_jobs: bool,
+    /// Whether it is due before any reservation's window changes which nodes the job may use.
+    pub is_direct: bool,
+    /// Whether backfill cannot delay it.
+    pub is_reserved: bool,
 }
 
 /// What may run on claimed room until the claim is due.
@@ -171,10 +174,12 @@ impl<'a> Pass<'a> {
         (now, self.attempt_with(turn, Gate { closed: visit.barred.to_vec(), only }, lengths))
     }
 
+    #[inline]
     pub fn may_claim(&self, turn: Turn) -> bool {
-        if !self.wants_claims() {
-            return false;
-        }
+        self.wants_claims() && self.has_prospects(turn)
+    }
+
+    fn has_prospects(&self, turn: Turn) -> bool {
         let ((now, ever), hopeless) = (self.prospects(turn), &self.claims.hopeless);
         !hopeless[1].rule_out(&ever)
             && (self.claims.made[1] < self.depth()
@@ -200,12 +205,17 @@ impl<'a> Pass<'a> {
             return None;
         };
         let (limits, cores) = (&self.parties[turn.party].limits, cores_of(&claim.layout));
-        if !self.budget.allows(limits, cores, false) {
+        if !self.budget.allows(limits, cores) {
             return None;
         }
-        self.budget.promise(limits, cores);
+        // Backfill that took the job to a limit, however briefly, would cost it its claim. But
+        // a job for next week should not use up a limit today.
+        if claim.is_direct {
+            self.budget.spend(limits, cores);
+        }
+        let is_reserved = is_firm && (claim.is_direct || limits.is_empty());
         self.claims.made[usize::from(!waits_for_jobs)] += 1;
-        self.stake(Claim { waits_for_jobs, ..claim }, &rooms);
+        self.stake(Claim { is_reserved, ..claim }, &rooms);
         Some(waits_for_jobs)
     }
 
@@ -245,7 +255,9 @@ impl<'a> Pass<'a> {
                     self.earliest_on(turn, sites, times.start, (rooms.clone(), &mut releases))?;
                 let (job, span) = (turn.member.number, Span { since: at, ..self.span(turn) });
                 let is_guess = ends != Ends::Certain;
-                let claim = Claim { job, span, layout, terms, is_guess, waits_for_jobs: true };
+                let is_direct = times.start == self.now;
+                let claim =
+                    Claim { job, span, layout, terms, is_guess, is_direct, is_reserved: false };
                 (at < times.end).then_some((claim, rooms))
             })
         };

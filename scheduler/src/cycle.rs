@@ -66,6 +66,7 @@ impl Scheduler {
             (self.last, self.pledges) = Default::default();
             return Decisions { next_cycle: next_edge.and_then(timestamp), ..Decisions::default() };
         }
+        self.renew_ceilings(second);
         let mut pass = Pass::new(self, second);
         // A full cluster needs no claims, but for the promise that comes with one.
         pass.walk(

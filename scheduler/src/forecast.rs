@@ -11,12 +11,14 @@ use pbs_syntax::{JobNumber, NodeName};
 
 use crate::{
     Scheduler, Seconds, Wait,
-    backfill::{Claim, Terms},
+    backfill::Claim,
+    limits::Budget,
     misfits::Shape,
-    pass::{Pass, Turn},
+    pass::Pass,
     priority::Ranking,
     room::Room,
     timestamp,
+    turns::{Turn, Turns},
     waiting::{Line, Member},
 };
 
@@ -108,9 +110,7 @@ impl Forecast<'_> {
             let ranking = Ranking::new(scheduler, self.now);
             let (standing, line) =
                 (ranking.standing(&job.owner, queue), Line::new(number, job, &scheduler.history));
-            let parts = ranking.parts(standing, &line, Member::of(number, job));
-            // Adding 0 turns -0 into 0.
-            priority.extend(parts.map(|(name, points)| (name.to_owned(), points + 0.0)));
+            priority = ranking.parts(standing, &line, Member::of(number, job));
         }
         let schedule = self.schedule();
         let planned = schedule.planned.iter().find(|planned| planned.job == number);
@@ -135,30 +135,33 @@ impl Forecast<'_> {
 }
 
 impl Schedule {
+    /// All jobs in order, and whether the limits as they stand would let each start.
+    fn order<'a>(pass: &mut Pass<'a>) -> Vec<(Turn<'a>, bool)> {
+        pass.budget = Budget::default();
+        let (mut order, mut turns) = (Vec::new(), Turns::new(pass));
+        while let Some(turn) = turns.pop(pass, |_, _| true) {
+            turns.extend(pass.next_in_line(turn));
+            order.push((turn, pass.is_within_limits(turn, turn.line.shape.cores)));
+        }
+        order
+    }
+
     fn make(scheduler: &Scheduler, now: Seconds) -> Self {
         let mut pass = Pass::new(scheduler, now);
         pass.walk(true);
-        let reserved = pass.claims.list.len();
-        let mut order = Vec::new();
-        let mut turns = pass.line_up();
-        while let Some(turn) = turns.pop() {
-            turns.extend(pass.next_in_line(turn));
-            order.push(turn);
-        }
-        let is_allowed = |pass: &Pass, turn: &Turn| {
-            pass.budget.allows(&pass.parties[turn.party].limits, turn.line.shape.cores, false)
-        };
-        let unserved = order.iter().filter(|turn| {
-            !pass.served.contains_key(&turn.member.number) && is_allowed(&pass, turn)
+
+        let order = Self::order(&mut pass);
+        let unserved = order.iter().filter(|(turn, is_allowed)| {
+            *is_allowed && !pass.served.contains_key(&turn.member.number)
         });
-        for turn in unserved.take(PLANNED).copied().collect::<Vec<_>>() {
+        for turn in unserved.take(PLANNED).map(|(turn, _)| *turn).collect::<Vec<_>>() {
             let Some((claim, rooms)) = pass.plan(turn, true) else { continue };
             pass.stake(claim, &rooms);
             *pass.served.entry(turn.member.number).or_default() += 1;
         }
 
         let mut schedule = Self::default();
-        let describe = |(index, claim): (usize, &Claim)| {
+        let describe = |claim: &Claim| {
             let nodes = claim.layout.iter().map(|(site, demand)| {
                 (scheduler.sites[*site].name.clone(), demand.room.cores as u64)
             });
@@ -167,19 +170,19 @@ impl Schedule {
                 job: claim.job,
                 start: timestamp(claim.span.since)?,
                 end: timestamp(claim.span.since + length).unwrap_or(Timestamp::MAX),
-                is_reserved: index < reserved && claim.terms != Terms::Soft,
+                is_reserved: claim.is_reserved,
                 nodes: nodes.collect(),
             })
         };
-        schedule.planned.extend(pass.claims.list.iter().enumerate().filter_map(describe));
+        schedule.planned.extend(pass.claims.list.iter().filter_map(describe));
 
         let mut pool = Pool::new(&pass);
-        for (position, turn) in (0..).zip(order) {
+        for (position, (turn, is_allowed)) in (0..).zip(order) {
             let number = turn.member.number;
             let served = pass.served.get(&number).copied().unwrap_or(0);
             let copies =
                 turn.line.members.get(&turn.member).map_or(0, |all| all.saturating_sub(served));
-            let start = is_allowed(&pass, &turn).then(|| pool.admit(turn.line, copies)).flatten();
+            let start = is_allowed.then(|| pool.admit(turn.line, copies)).flatten();
             schedule.places.insert(number, (position, if served > 0 { Some(now) } else { start }));
         }
         schedule

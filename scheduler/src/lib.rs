@@ -14,7 +14,7 @@ mod history;
 mod limits;
 mod misfits;
 mod node;
-mod old;
+
 mod pass;
 mod placement;
 mod preemption;
@@ -26,6 +26,7 @@ mod room;
 mod runs;
 pub mod simulate;
 mod site;
+mod turns;
 mod waiting;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -36,7 +37,7 @@ pub use history::History;
 use jiff::Timestamp;
 pub use limits::{Limit, Scope, Unit, Who};
 pub use node::{Amount, Node, Share};
-pub use old::{Candidate, Cluster, WaitReason, explain, plan};
+
 use pbs_syntax::{Caps, NodeName, Policy, Preemption, Refusal, RunId};
 pub use reason::Wait;
 pub use reservation::{Access, Reservation};
@@ -90,6 +91,7 @@ impl Scheduler {
     pub fn set_policy(&mut self, policy: &Policy, caps: Caps) -> Result<(), Refusal> {
         let problem;
         (self.settings, problem) = priority::Settings::read(policy, caps);
+        self.waiting.reconsider(None, &self.history);
         problem.map_or(Ok(()), Err)
     }
 

@@ -108,14 +108,7 @@ impl Scheduler {
 #[derive(Default)]
 pub(crate) struct Budget {
     positions: BTreeMap<Limit, usize>,
-    headrooms: Vec<Headroom>,
-}
-
-struct Headroom {
-    unit: Unit,
-    left: i64,
-    /// The part of `left` that jobs with a claim will need.
-    promised: i64,
+    headrooms: Vec<(Unit, i64)>,
 }
 
 impl Budget {
@@ -124,30 +117,22 @@ impl Budget {
         let track = |limit| {
             *self.positions.entry(limit).or_insert_with_key(|limit: &Limit| {
                 let left = i64::from(limit.most) - loads.against(limit);
-                self.headrooms.push(Headroom { unit: limit.unit, left, promised: 0 });
+                self.headrooms.push((limit.unit, left));
                 self.headrooms.len() - 1
             })
         };
         limits.into_iter().map(track).collect()
     }
 
-    /// `outlasts_claim` is for a job that would still run when one with a claim is to start.
-    pub fn allows(&self, limits: &[usize], cores: i64, outlasts_claim: bool) -> bool {
-        limits.iter().map(|&limit| &self.headrooms[limit]).all(|headroom| {
-            headroom.unit.count(cores)
-                <= headroom.left - headroom.promised * i64::from(outlasts_claim)
-        })
+    pub fn allows(&self, limits: &[usize], cores: i64) -> bool {
+        let mut headrooms = limits.iter().map(|&limit| self.headrooms[limit]);
+        headrooms.all(|(unit, left)| unit.count(cores) <= left)
     }
 
     pub fn spend(&mut self, limits: &[usize], cores: i64) {
         for &limit in limits {
-            self.headrooms[limit].left -= self.headrooms[limit].unit.count(cores);
-        }
-    }
-
-    pub fn promise(&mut self, limits: &[usize], cores: i64) {
-        for &limit in limits {
-            self.headrooms[limit].promised += self.headrooms[limit].unit.count(cores);
+            let (unit, left) = &mut self.headrooms[limit];
+            *left -= unit.count(cores);
         }
     }
 }

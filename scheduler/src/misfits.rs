@@ -54,7 +54,9 @@ impl Attempt {
             && self.shape.size.iter().zip(other.shape.size).all(|(own, other)| *own >= other)
             && self.lengths.iter().zip(other.lengths).all(|(own, other)| *own >= other)
             && self.queue == other.queue
-            && self.gate == other.gate
+            && self.gate.only == other.gate.only
+            // Comparing empty slices with `==` calls memcmp, which some processors take long over.
+            && self.gate.closed.iter().eq(&other.gate.closed)
     }
 }
 

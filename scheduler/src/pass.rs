@@ -1,8 +1,7 @@
 //! One walk through the waiting jobs. It changes nothing but its own books.
 
 use std::{
-    cmp::Ordering,
-    collections::{BTreeMap, BTreeSet, BinaryHeap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
@@ -19,7 +18,7 @@ use crate::{
     reservation::{Gate, Visit},
     room::Room,
     site::Span,
-    waiting::{Line, Member},
+    turns::{Turn, Turns},
 };
 
 /// What holds for all the jobs of one owner.
@@ -31,35 +30,6 @@ pub(crate) struct Party<'a> {
     pub limits: Vec<usize>,
     barred: Vec<usize>,
 }
-
-/// A job's turn. The greatest comes first.
-#[derive(Clone, Copy)]
-pub(crate) struct Turn<'a> {
-    priority: f64,
-    pub member: Member,
-    pub line: &'a Line,
-    pub party: usize,
-}
-
-impl Ord for Turn<'_> {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.priority.total_cmp(&other.priority).then_with(|| other.member.cmp(&self.member))
-    }
-}
-
-impl PartialOrd for Turn<'_> {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Turn<'_> {
-    fn eq(&self, other: &Self) -> bool {
-        self.member == other.member
-    }
-}
-
-impl Eq for Turn<'_> {}
 
 /// Where a job may look for room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -159,51 +129,25 @@ impl<'a> Pass<'a> {
         if !self.scheduler.scheduling || is_over(self) {
             return;
         }
-        let mut turns = self.line_up();
-        let mut passed_over = 0;
-        while let Some(turn) = turns.pop().filter(|_| !is_over(self)) {
+        let mut turns = Turns::new(self);
+        while !is_over(self) && self.stopped_at.is_none() {
+            let Some(turn) = turns.pop(self, Self::is_worth_trying) else {
+                self.is_complete = true;
+                return;
+            };
             let served = self.served.get(&turn.member.number).copied().unwrap_or(0);
             if turn.line.members.get(&turn.member).is_none_or(|copies| served >= *copies) {
                 turns.extend(self.next_in_line(turn));
-            } else if self.is_worth_trying(turn) && self.serve(turn) {
+            } else if self.serve(turn) {
+                // Otherwise the line drops out: what stops one of its jobs stops the rest.
                 *self.served.entry(turn.member.number).or_default() += 1;
-                turns.push(turn);
+                turns.extend(Some(turn));
                 if self.note_rescue(turn) {
-                    let anew = |turn: Turn<'a>| self.turn(turn.party, turn.line, turn.member);
-                    turns = turns.into_iter().map(anew).collect();
+                    turns.rank_anew(self);
                 }
-            } else {
-                // What stops one job stops the rest of its line.
-                passed_over += 1;
-            }
-            if self.stopped_at.is_some() {
-                break;
-            }
-            // Sifting the rest all at once is far cheaper than taking them in order.
-            if passed_over > 8 + turns.len() / 64 {
-                turns.retain(|turn| self.is_worth_trying(*turn));
-                passed_over = 0;
             }
         }
-        self.is_complete = turns.is_empty() && self.free_cores > 0 || !self.wants_claims();
-    }
-
-    /// The first job of each line.
-    pub fn line_up(&mut self) -> BinaryHeap<Turn<'a>> {
-        let all = &self.scheduler.waiting.lines;
-        let mut turns = Vec::with_capacity(all.values().map(BTreeMap::len).sum());
-        for (owner, lines) in all {
-            let Some(party) = self.admit(owner) else { continue };
-            for line in lines.values() {
-                let protected_from =
-                    self.ranking.protected_from(self.parties[party].standing, line.head);
-                if protected_from > self.now {
-                    self.next_protection = self.next_protection.min(protected_from);
-                }
-                turns.push(self.turn(party, line, line.head));
-            }
-        }
-        turns.into()
+        self.is_complete = !self.wants_claims();
     }
 
     /// `None` if the owner's queue starts nothing.
@@ -223,15 +167,6 @@ impl<'a> Pass<'a> {
         Some(self.parties.len() - 1)
     }
 
-    pub fn turn(&self, party: usize, line: &'a Line, member: Member) -> Turn<'a> {
-        let priority = self.ranking.priority(self.parties[party].standing, line, member);
-        Turn { priority, member, line, party }
-    }
-
-    pub fn next_in_line(&self, turn: Turn<'a>) -> Option<Turn<'a>> {
-        Some(self.turn(turn.party, turn.line, turn.line.after(turn.member)?))
-    }
-
     /// A quick test that is false only if [`Self::serve`] would be.
     fn is_worth_trying(&self, turn: Turn) -> bool {
         let may_start = || {
@@ -241,8 +176,8 @@ impl<'a> Pass<'a> {
                     !self.misfits[widest as usize].rule_out(&attempt)
                 })
         };
-        self.budget.allows(&self.parties[turn.party].limits, turn.line.shape.cores, false)
-            && (may_start() || self.may_claim(turn) || self.may_preempt(turn))
+        (may_start() || self.may_claim(turn) || self.may_preempt(turn))
+            && self.is_within_limits(turn, turn.line.shape.cores)
     }
 
     /// Does the best that can be done for one copy of a job. Returns whether that was anything.
@@ -305,8 +240,7 @@ impl<'a> Pass<'a> {
     }
 
     pub fn is_within_limits(&self, turn: Turn, cores: i64) -> bool {
-        let outlasts_claim = self.claims.outlasted_by(self.span(turn)) != [0; 3];
-        self.budget.allows(&self.parties[turn.party].limits, cores, outlasts_claim)
+        self.budget.allows(&self.parties[turn.party].limits, cores)
     }
 
     pub fn give(&mut self, turn: Turn, layout: &Layout, within: Within) {
@@ -345,6 +279,7 @@ impl<'a> Pass<'a> {
     }
 
     /// `None` if the job's reservation is not open to it now.
+    #[inline]
     pub fn attempt(&self, turn: Turn) -> Option<Attempt> {
         let gate = self.scheduler.gate(self.visit(turn), self.now)?;
         Some(self.attempt_with(turn, gate, self.claims.outlasted_by(self.span(turn))))

@@ -8,12 +8,13 @@ use crate::{
     Eviction, Queue, Scheduler,
     backfill::{Release, release_until},
     misfits::Misfits,
-    pass::{Pass, Turn, Within},
+    pass::{Pass, Within},
     placement::{Layout, cores_of},
     reservation::Visit,
     room::{Demand, Room},
     runs::Run,
     site::{Presence, Span},
+    turns::Turn,
 };
 
 /// Choosing victims looks at every run. The cycles that their ends bring on choose more.
@@ -185,6 +186,7 @@ impl<'a> Pass<'a> {
         })
     }
 
+    #[inline]
     pub fn may_preempt(&self, turn: Turn) -> bool {
         let (preempting, queue) = (&self.preempting, self.parties[turn.party].queue);
         preempting.is_possible()

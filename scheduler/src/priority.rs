@@ -79,6 +79,52 @@ impl Settings {
         };
         (settings, problem)
     }
+
+    /// The points for `-p`, waiting, size and shortness.
+    fn points(&self, line: &Line, member: Member, now: Seconds) -> [f64; 4] {
+        let waited = (now - member.eligible_at).clamp(0, self.starvation_time);
+        let expansion = 1.0 + waited as f64 / line.estimate.run_time.max(SHORTEST) as f64;
+        [
+            self.weights.job * f64::from(line.priority),
+            self.weights.wait * expansion.log2(),
+            self.weights.size * line.width,
+            self.weights.short * line.estimate.shortness,
+        ]
+    }
+}
+
+/// What none of an owner's lines is ahead of, unless it is protected or has a promise. It lets a
+/// pass leave those lines unread until it knows what fits.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Ceiling {
+    pub points: f64,
+    pub first: Member,
+    pub oldest: Seconds,
+    pub until: Seconds,
+}
+
+impl Scheduler {
+    pub(crate) fn renew_ceilings(&mut self, now: Seconds) {
+        for (index, lines) in (0..).zip(self.waiting.lines.values_mut()) {
+            if lines.ceiling.is_some_and(|ceiling| now <= ceiling.until) {
+                continue;
+            }
+            // Not all at the same time.
+            let until = now + 60 + index % 60;
+            let each = lines.all.iter().map(|line| Ceiling {
+                points: self.settings.points(line, line.head, until).iter().sum(),
+                first: line.head,
+                oldest: line.head.eligible_at,
+                until,
+            });
+            lines.ceiling = each.reduce(|one, other| Ceiling {
+                points: one.points.max(other.points),
+                first: one.first.min(other.first),
+                oldest: one.oldest.min(other.oldest),
+                until,
+            });
+        }
+    }
 }
 
 /// The parts of a priority that all of an owner's jobs have in common.
@@ -88,6 +134,13 @@ pub(crate) struct Standing {
     fair_share: f64,
     /// Before this, none of the user's jobs is protected for its age.
     pub rationed_until: Seconds,
+}
+
+impl Standing {
+    /// The priority of a job that has these points of its own.
+    pub fn with(self, points: f64) -> f64 {
+        self.queue + self.fair_share + points + 0.0
+    }
 }
 
 /// Gives priorities at one moment.
@@ -151,44 +204,49 @@ impl<'a> Ranking<'a> {
         }
     }
 
+    pub fn protected_by_age(&self, standing: Standing, eligible_at: Seconds) -> Seconds {
+        (eligible_at + self.settings.starvation_time).max(standing.rationed_until)
+    }
+
     /// From when nothing of its queue's priority may overtake the job.
     pub fn protected_from(&self, standing: Standing, member: Member) -> Seconds {
-        let by_age =
-            (member.eligible_at + self.settings.starvation_time).max(standing.rationed_until);
+        let by_age = self.protected_by_age(standing, member.eligible_at);
         self.protections.promises.get(&member.number).map_or(by_age, |due| by_age.min(*due))
     }
 
     /// The named parts, which add up to the priority.
-    pub fn parts(
-        &self,
-        standing: Standing,
-        line: &Line,
-        member: Member,
-    ) -> [(&'static str, f64); 7] {
-        let weights = &self.settings.weights;
-        let waited = (self.now - member.eligible_at).clamp(0, self.settings.starvation_time);
-        let stretch = 1.0 + waited as f64 / line.estimate.run_time.max(SHORTEST) as f64;
-        let (usual, starvation) = match self.now - self.protected_from(standing, member) {
-            // Protected jobs go strictly by seniority, so that none can lose its place.
-            since @ 0.. => (0.0, self.protection + 1.0 + since as f64 / HOUR as f64),
-            // A slightly better job should not undo the emptying of nodes for this one.
-            _ if self.protections.promises.contains_key(&member.number) => {
-                (1.0, 2.0 * weights.short)
-            }
-            _ => (1.0, 0.0),
-        };
-        [
-            ("queue", standing.queue),
-            ("job", usual * weights.job * f64::from(line.priority)),
-            ("wait", usual * weights.wait * stretch.log2()),
-            ("size", usual * weights.size * line.width),
-            ("short", usual * weights.short * line.estimate.shortness),
-            ("fairshare", usual * standing.fair_share),
-            ("starvation", starvation),
-        ]
+    pub fn parts(&self, standing: Standing, line: &Line, member: Member) -> Vec<(String, f64)> {
+        let (is_protected, starvation) = self.starvation(standing, member);
+        let [job, wait, size, short] = self.settings.points(line, member, self.now);
+        let usual = [job, wait, size, short, standing.fair_share];
+        let usual = ["job", "wait", "size", "short", "fairshare"].into_iter().zip(usual);
+        let parts = [("queue", standing.queue)].into_iter().chain(usual.filter(|_| !is_protected));
+        // Adding 0 turns -0 into 0.
+        parts
+            .chain([("starvation", starvation)])
+            .map(|(name, points)| (name.into(), points + 0.0))
+            .collect()
     }
 
     pub fn priority(&self, standing: Standing, line: &Line, member: Member) -> f64 {
-        self.parts(standing, line, member).iter().map(|(_, points)| points).sum()
+        match self.starvation(standing, member) {
+            (true, points) => standing.queue + points,
+            (false, points) => {
+                standing.with(self.settings.points(line, member, self.now).iter().sum()) + points
+            }
+        }
+    }
+
+    /// Whether the job is protected, and the points that keep it from starving.
+    fn starvation(&self, standing: Standing, member: Member) -> (bool, f64) {
+        match self.now - self.protected_from(standing, member) {
+            // Protected jobs go strictly by seniority, so that none can lose its place.
+            since @ 0.. => (true, self.protection + 1.0 + since as f64 / HOUR as f64),
+            // A slightly better job should not undo the emptying of nodes for this one.
+            _ if self.protections.promises.contains_key(&member.number) => {
+                (false, 2.0 * self.settings.weights.short)
+            }
+            _ => (false, 0.0),
+        }
     }
 }

@@ -12,7 +12,8 @@ use pbs_syntax::{JobNumber, NodeName};
 use crate::{
     Seconds,
     backfill::{Claim, Terms},
-    pass::{Pass, Turn},
+    pass::Pass,
+    turns::Turn,
 };
 
 /// How many times the promised wait a job bears, on top of its own expected run time.
@@ -58,7 +59,7 @@ impl Pass<'_> {
     pub fn note_rescue(&mut self, turn: Turn) -> bool {
         let (party, time) = (&self.parties[turn.party], self.scheduler.settings.starvation_time);
         // With a claim made, the job has either not started or has only backfilled.
-        let is_rescue = (turn.member.eligible_at + time).max(party.standing.rationed_until)
+        let is_rescue = self.ranking.protected_by_age(party.standing, turn.member.eligible_at)
             <= self.now
             && self.claims.list.is_empty()
             && self.starts.last().is_some_and(|(job, _)| *job == turn.member.number);
@@ -87,7 +88,7 @@ impl Pass<'_> {
         });
         for claim in &self.claims.list {
             if claim.terms == Terms::Soft {
-                if claim.waits_for_jobs && promises.len() < settings.depth {
+                if claim.is_direct && promises.len() < settings.depth {
                     let patience = PATIENCE * (claim.span.since - self.now) + claim.span.expected;
                     promises.entry(claim.job).or_insert(self.now + patience);
                 }

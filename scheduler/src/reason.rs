@@ -100,10 +100,7 @@ impl fmt::Display for Wait {
                 if *is_strict {
                     write!(f, "jobs start strictly in order, and {whom} is waiting")
                 } else {
-                    write!(
-                        f,
-                        "the free cores are kept for {whom}; with a shorter walltime it may start sooner"
-                    )
+                    write!(f, "the free cores are kept for {whom}")
                 }
             }
             Self::Resuming => write!(f, "the free cores are kept for a suspended job"),

@@ -122,7 +122,16 @@ impl Scheduler {
     }
 
     /// `None` if the job wants a reservation that it cannot run in from `start`.
+    #[inline]
     pub(crate) fn gate(&self, visit: Visit, start: Seconds) -> Option<Gate> {
+        if visit.barred.is_empty() && visit.wanted.is_none() {
+            Some(Gate::default())
+        } else {
+            self.narrow_gate(visit, start)
+        }
+    }
+
+    fn narrow_gate(&self, visit: Visit, start: Seconds) -> Option<Gate> {
         let mut gate = Gate::default();
         let mut end = start + visit.walltime.unwrap_or(self.settings.assumed_walltime);
         if let Some(name) = visit.wanted {

@@ -9,7 +9,7 @@ use std::{
 use jiff::Timestamp;
 use pbs_syntax::{JobNumber, Request};
 
-use crate::{History, Scheduler, Seconds, history::Estimate, misfits::Shape};
+use crate::{History, Scheduler, Seconds, history::Estimate, misfits::Shape, priority::Ceiling};
 
 /// Whose limits, shares and reservations a job counts under.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,49 +97,69 @@ impl Line {
         }
     }
 
+    fn likeness(&self) -> Likeness {
+        (self.priority, self.request.clone(), self.reservation.clone())
+    }
+
     pub fn after(&self, member: Member) -> Option<Member> {
         self.members.range((Excluded(member), Unbounded)).next().map(|(member, _)| *member)
     }
+}
+
+/// The lines of one owner, side by side in memory, since a pass may read them all.
+#[derive(Default)]
+pub(crate) struct Lines {
+    pub all: Vec<Line>,
+    positions: BTreeMap<Likeness, usize>,
+    /// `None` after a change.
+    pub ceiling: Option<Ceiling>,
 }
 
 #[derive(Default)]
 pub(crate) struct Waiting {
     pub jobs: BTreeMap<JobNumber, Job>,
     /// Only the jobs with copies that may start.
-    pub lines: BTreeMap<Owner, BTreeMap<Likeness, Line>>,
+    pub lines: BTreeMap<Owner, Lines>,
 }
 
 impl Waiting {
     pub fn line_of(&self, job: &Job) -> Option<&Line> {
-        self.lines.get(&job.owner)?.get(&job.likeness())
+        let lines = self.lines.get(&job.owner)?;
+        Some(&lines.all[*lines.positions.get(&job.likeness())?])
     }
 
     fn insert(&mut self, number: JobNumber, job: Job, history: &History) {
         if job.copies > 0 {
-            let lines = self.lines.entry(job.owner.clone()).or_default();
-            let line =
-                lines.entry(job.likeness()).or_insert_with(|| Line::new(number, &job, history));
-            let member = Member::of(number, &job);
+            let Lines { all, positions, ceiling } =
+                self.lines.entry(job.owner.clone()).or_default();
+            let position = *positions.entry(job.likeness()).or_insert_with(|| {
+                all.push(Line::new(number, &job, history));
+                all.len() - 1
+            });
+            let (line, member) = (&mut all[position], Member::of(number, &job));
             line.members.insert(member, job.copies);
-            line.head = line.head.min(member);
+            (line.head, *ceiling) = (line.head.min(member), None);
         }
         self.jobs.insert(number, job);
     }
 
     fn remove(&mut self, number: JobNumber) -> Option<Job> {
         let job = self.jobs.remove(&number)?;
-        let Some(lines) = self.lines.get_mut(&job.owner) else { return Some(job) };
-        if let std::collections::btree_map::Entry::Occupied(mut entry) = lines.entry(job.likeness())
-        {
-            let line = entry.get_mut();
-            line.members.remove(&Member::of(number, &job));
-            match line.members.first_key_value() {
-                Some((head, _)) => line.head = *head,
-                None => _ = entry.remove(),
-            }
+        if job.copies == 0 {
+            return Some(job);
         }
-        if lines.is_empty() {
+        let Lines { all, positions, ceiling } = self.lines.get_mut(&job.owner)?;
+        let position = *positions.get(&job.likeness())?;
+        let line = &mut all[position];
+        line.members.remove(&Member::of(number, &job));
+        *ceiling = None;
+        if let Some((head, _)) = line.members.first_key_value() {
+            line.head = *head;
+        } else if all.len() == 1 {
             self.lines.remove(&job.owner);
+        } else {
+            positions.remove(&all.swap_remove(position).likeness());
+            positions.extend(all.get(position).map(|moved| (moved.likeness(), position)));
         }
         Some(job)
     }
@@ -158,7 +178,8 @@ impl Waiting {
         for (owner, lines) in owners.take_while(|(owner, _)| user.is_none_or(|u| *u == owner.user))
         {
             let habits = history.habits(&owner.user);
-            for line in lines.values_mut() {
+            lines.ceiling = None;
+            for line in &mut lines.all {
                 line.estimate = habits.estimate(line.shape.cores, line.walltime);
             }
         }
