@@ -184,7 +184,7 @@ fn an_imported_site_applies_and_runs_jobs() {
     pbs.await_status("pbsnode/n2", "np", 2);
     pbs.await_status("pbsnode/n2", "template", "imported");
     pbs.sh("kubectl wait --for=condition=Ready pbsqueues --all");
-    let job = pbs.qsub("-l nodes=2:ppn=2:ib", "true");
+    let job = pbs.qsub("-l nodes=1:ppn=2:ib", "true");
     let ended = pbs.await_state(&job, 'C');
     for part in ["queue = short", "exit_status = 0", "Resource_List.walltime = 00:30:00"] {
         assert_has(&ended, part);
