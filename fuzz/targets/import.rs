@@ -1,13 +1,14 @@
-//! `kube-pbs import`, with the text as each of its four files in turn.
+//! The files that `kube-pbs import` reads, besides `qmgr`'s dump.
 
 #![no_main]
 
-use jiff::tz::TimeZone;
+use pbs_syntax::torque_files::{expand_names, pairs, read_nodes, read_parameters};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    for position in 0..4 {
-        let mut files = [const { None }; 4];
-        files[position] = Some((String::new(), text.to_owned()));
-        let _ = pbs_cli::convert_torque_files(&files, &TimeZone::UTC, text.len().is_multiple_of(2));
+    let _ = read_nodes(text);
+    for (_, parameter) in read_parameters(text).unwrap_or_default() {
+        for (_, value) in pairs(&parameter.value) {
+            let _ = value.as_deref().map(expand_names);
+        }
     }
 });
