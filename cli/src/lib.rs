@@ -38,7 +38,6 @@ use std::{
     time::Duration,
 };
 
-pub use import::convert as convert_torque_files;
 pub use manuals::write_manuals;
 use pbs_syntax::{ErrorCode, Refusal};
 pub use server::Route;
