@@ -90,6 +90,8 @@ pub struct Tenant {
     /// The job's name and owner, if the viewer may list it.
     pub identity: Option<(String, String)>,
     pub slice: Slice,
+    /// If so, its cores may be given to others.
+    pub is_suspended: bool,
 }
 
 pub struct QueueSummary {

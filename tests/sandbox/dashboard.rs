@@ -88,11 +88,12 @@ fn a_browser_follows_a_job_named_like_html() {
     browser.tab_to("[href$=timeline]");
     browser.press("Enter");
     assert_has(&browser.await_text("cores held by running jobs"), LIKE_HTML);
+    browser.until("document.querySelector('.lane:has(rect.reserved)')?.innerText", "next");
     browser.tab_to("[href$=queues]");
     browser.press("Enter");
     browser.await_text("qstop batch");
     browser.open(&format!("{}job?id={next}", gateway.url));
-    browser.await_text("Not Running");
+    assert_has(&browser.await_text("Not Running"), "Reserved start");
 
     browser.tab_to("[href$=jobs]");
     browser.press("Enter");

@@ -52,7 +52,7 @@ groups:
       # Jobs that wait for a limit, a hold or what no node has are meant to.
       - alert: KubePbsJobsWaitWhileCoresIdle
         expr: >-
-          min by (queue) (kube_pbs_waiting_smallest_cores{reason=~"Resources|Claiming|QueueStopped|SchedulingOff"})
+          min by (queue) (kube_pbs_waiting_smallest_cores{reason=~"Resources|Behind|Claiming|QueueStopped|SchedulingOff"})
           <= scalar(min(kube_pbs_idle_cores))
         for: 30m
         labels: {severity: info}

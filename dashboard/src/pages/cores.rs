@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::NodeDetail;
+use crate::{NodeDetail, Tenant};
 
 /// As many as there are `j` classes in the style sheet.
 const COLOURS: usize = 8;
@@ -60,7 +60,8 @@ pub fn groups(node: &NodeDetail) -> Vec<Group> {
 }
 
 fn holder_of(node: &NodeDetail, slot: u32) -> Holder {
-    match node.tenants.iter().position(|tenant| tenant.slice.cores.contains(slot)) {
+    let has_it = |tenant: &Tenant| !tenant.is_suspended && tenant.slice.cores.contains(slot);
+    match node.tenants.iter().position(has_it) {
         Some(position) => Holder::Job(position),
         None if node.offered.contains(slot) => Holder::Free,
         None => Holder::System,

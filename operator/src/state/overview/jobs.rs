@@ -1,19 +1,22 @@
 //! The jobs and the queues. Each page looks once at every job, and describes only those that it shows.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use jiff::Timestamp;
-use pbs_crds::Phase;
+use pbs_crds::{Phase, RunStatus};
 use pbs_dashboard::{
     Backlog, Booking, JobFacts, JobList, QueueSummary, Search, Span, Standing, Stay, Timeline,
 };
 use pbs_protocol::{Answer, JobQuery, JobView, QueueView, Selector};
-use pbs_syntax::{ErrorCode, JobId};
+use pbs_syntax::{Duration, ErrorCode, JobId, JobNumber};
 
 use crate::state::{Caller, State, access::Rights, job::Job};
 
-/// Of how many waiting jobs, the oldest, the timeline asks when they start.
-const ESTIMATED: usize = 200;
+/// Besides the jobs that the scheduler has planned, the timeline asks about so many of the oldest.
+const ESTIMATED: usize = 50;
 
 fn standing_of(job: &Job) -> Standing {
     match job.ending.as_ref().map(|ending| ending.phase()) {
@@ -30,15 +33,24 @@ fn cores_of(job: &Job) -> u64 {
     job.terms.as_ref().map_or(0, |terms| terms.request.cores())
 }
 
-fn end_of(job: &Job, start: Timestamp) -> Option<Timestamp> {
-    start.checked_add(job.terms.as_ref()?.request.limits.walltime?.to_std()).ok()
+/// The runs that use their cores.
+fn at_work(job: &Job) -> impl Iterator<Item = &RunStatus> {
+    job.runs.values().map(|run| &run.status).filter(|run| run.suspension.is_none())
+}
+
+/// When the walltime is up for a run that has used so much of it by `at`.
+fn end_of(job: &Job, at: Timestamp, used: Duration) -> Option<Timestamp> {
+    let limit = job.terms.as_ref()?.request.limits.walltime?;
+    at.checked_add(limit.to_std().saturating_sub(used.to_std())).ok()
 }
 
 /// An array's elements count together.
-fn stay_of(job: &Job) -> Option<Stay> {
-    let starts = || job.runs.values().map(|run| run.status.started_at);
-    let cores = cores_of(job) * job.runs.len() as u64;
-    Some(Stay { cores, start: starts().min()?, end: end_of(job, starts().max()?) })
+fn stay_of(job: &Job, now: Timestamp) -> Option<Stay> {
+    Some(Stay {
+        start: at_work(job).map(|run| run.started_at).min()?,
+        end: end_of(job, now, at_work(job).map(|run| run.elapsed(now)).min()?),
+        cores: cores_of(job) * at_work(job).count() as u64,
+    })
 }
 
 fn booking(job: &Job, stay: Stay, is_reserved: bool) -> Booking {
@@ -115,14 +127,13 @@ impl State {
 
     pub(super) fn timeline(
         &self,
-        caller: &Caller,
         rights: &Rights,
         search: Search,
         span: Option<&'static Span>,
     ) -> Timeline {
         let (mut running, mut waiting) = (Vec::new(), Vec::new());
         for job in self.search_jobs(rights, &search).filter(|job| job.ending.is_none()) {
-            running.extend(stay_of(job).map(|stay| (job, stay)));
+            running.extend(stay_of(job, self.now).map(|stay| (job, stay)));
             waiting.extend((!job.elements.queued.is_empty()).then_some((job.number, job)));
         }
         let (stays, waiting_count) =
@@ -130,15 +141,17 @@ impl State {
         keep_least(&mut running, Timeline::ROWS, |(job, stay)| (Reverse(stay.cores), job.number));
         running.sort_by_key(|(_, stay)| stay.end.unwrap_or(Timestamp::MAX));
 
-        keep_least(&mut waiting, ESTIMATED, |(number, _)| *number);
-        let views = self.job_views(caller, waiting.iter().map(|(_, job)| job.id()), true);
-        let plan = |view: JobView| {
-            let (job, outlook) = (self.find(view.id)?, view.outlook?);
+        let mut forecast = self.scheduler.forecast(self.now);
+        let next: BTreeSet<_> = forecast.planned().iter().map(|start| start.job).collect();
+        let key = |(number, _): &(JobNumber, &Job)| (!next.contains(number), *number);
+        keep_least(&mut waiting, next.len() + ESTIMATED, key);
+        let plan = |(number, job)| {
+            let outlook = forecast.outlook(number)?;
             let start = outlook.estimated_start?;
-            let stay = Stay { cores: cores_of(job), start, end: end_of(job, start) };
+            let stay = Stay { cores: cores_of(job), start, end: end_of(job, start, Duration(0)) };
             Some(booking(job, stay, outlook.is_reserved))
         };
-        let mut planned: Vec<_> = views.flatten().filter_map(plan).collect();
+        let mut planned: Vec<_> = waiting.into_iter().filter_map(plan).collect();
         keep_least(&mut planned, Timeline::ROWS, |job| (job.stay.start, job.id.number));
         Timeline {
             search,
@@ -163,7 +176,7 @@ impl State {
                 continue;
             };
             let (cores, jobs) = (cores_of(job), job.elements.queued.len());
-            summary.cores += cores * job.runs.len() as u64;
+            summary.cores += cores * at_work(job).count() as u64;
             if jobs == 0 {
                 continue;
             }

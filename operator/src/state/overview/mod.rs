@@ -100,7 +100,7 @@ impl State {
             }
             Address::Job(id) => Content::Job(Box::new(self.job_page(caller, id)?)),
             Address::Timeline { search, span } => {
-                Content::Timeline(self.timeline(caller, rights, search, span))
+                Content::Timeline(self.timeline(rights, search, span))
             }
         })
     }

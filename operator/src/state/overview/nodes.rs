@@ -92,9 +92,10 @@ impl State {
             node.ok_or_else(|| ErrorCode::UnknownNode.because(format!("there is no node {name}")))?;
         let tenant = |(run, slice): (&RunId, &Slice)| {
             let job = self.jobs.get(&run.job);
-            let index = job.and_then(|job| job.runs.get(&run.attempt)?.status.index);
+            let status = job.and_then(|job| job.runs.get(&run.attempt)).map(|run| &run.status);
             Tenant {
-                id: job.map(|job| job.id_of(index)),
+                id: job.map(|job| job.id_of(status.and_then(|status| status.index))),
+                is_suspended: status.is_some_and(|status| status.suspension.is_some()),
                 identity: job.filter(|job| rights.may_list(job)).map(|job| {
                     (job.options.job_name.clone().unwrap_or_default(), job.owner().to_owned())
                 }),
