@@ -15,14 +15,14 @@ pub struct Figure {
 pub struct Meter {
     pub label: String,
     pub text: String,
-    /// From 0 to 100.
-    pub percent: f64,
+    /// From 0 to 100, or `None` if there is no whole to compare with.
+    pub percent: Option<f64>,
     pub is_alarming: bool,
 }
 
 impl Meter {
     pub fn new(label: &str, text: String, part: f64, whole: f64) -> Self {
-        let percent = percentage(Scale::up_to(whole), part);
+        let percent = (whole > 0.0).then(|| percentage(Scale::up_to(whole), part));
         Self { label: label.to_owned(), text, percent, is_alarming: false }
     }
 }

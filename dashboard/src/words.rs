@@ -54,15 +54,18 @@ pub fn duration(seconds: u64) -> String {
     if texts.is_empty() { "0 s".to_owned() } else { texts.join(" ") }
 }
 
+/// From a minute on, without the seconds.
+pub fn between(one: Timestamp, other: Timestamp) -> String {
+    let seconds = one.as_second().abs_diff(other.as_second());
+    duration(if seconds < 60 { seconds } else { seconds / 60 * 60 })
+}
+
 /// `5 min ago`, `in 2 h 5 min`.
 pub fn relative(at: Timestamp, now: Timestamp) -> String {
-    let ahead = at.as_second() - now.as_second();
-    let seconds = ahead.unsigned_abs();
-    let distance = duration(if seconds < 60 { seconds } else { seconds / 60 * 60 });
-    match ahead {
+    match at.as_second() - now.as_second() {
         0 => "now".to_owned(),
-        1.. => format!("in {distance}"),
-        _ => format!("{distance} ago"),
+        1.. => format!("in {}", between(now, at)),
+        _ => format!("{} ago", between(at, now)),
     }
 }
 

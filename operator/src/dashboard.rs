@@ -2,20 +2,30 @@
 
 use pbs_dashboard::Address;
 use pbs_protocol::{Answer, Page, PageRequest};
-use tokio::{sync::Mutex, task::spawn_blocking};
+use tokio::{
+    sync::Mutex,
+    task::spawn_blocking,
+    time::{Instant, sleep_until},
+};
 use tonic::Status;
 
-use crate::{owner::Handle, state::Caller};
+use crate::{
+    owner::Handle,
+    state::{Caller, State},
+};
+
+/// However many browsers ask, the state spends at most one part in this many on them.
+const SHARE: u32 = 5;
 
 pub struct Dashboard {
     state: Handle,
-    /// One page at a time, so that however many browsers ask, the state does its own work between them.
-    turn: Mutex<()>,
+    /// When the next snapshot may be taken. It is locked for the making of a page.
+    next_turn: Mutex<Instant>,
 }
 
 impl Dashboard {
     pub fn new(state: Handle) -> Self {
-        Self { state, turn: Mutex::default() }
+        Self { state, next_turn: Mutex::new(Instant::now()) }
     }
 
     pub async fn page(&self, caller: Caller, request: PageRequest) -> Result<Answer<Page>, Status> {
@@ -23,8 +33,14 @@ impl Dashboard {
             return Ok(Ok(asset));
         }
         let address = Address::parse(&request.address);
-        let _turn = self.turn.lock().await;
-        let snapshot = self.state.ask(move |state| state.snapshot(&caller, address)).await?;
+        let mut next_turn = self.next_turn.lock().await;
+        sleep_until(*next_turn).await;
+        let take = move |state: &mut State| {
+            let since = Instant::now();
+            (state.snapshot(&caller, address), since + SHARE * since.elapsed())
+        };
+        let snapshot;
+        (snapshot, *next_turn) = self.state.ask(take).await?;
         let page = spawn_blocking(move || snapshot.map(|snapshot| snapshot.render())).await;
         page.map_err(|error| Status::internal(error.to_string()))
     }

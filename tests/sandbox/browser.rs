@@ -2,8 +2,7 @@
 
 use std::{
     fs,
-    io::{BufRead, BufReader, Read, Write},
-    net::TcpStream,
+    io::{BufRead, BufReader, Write},
     path::Path,
     process::{Child, ChildStdout, Command, Stdio},
 };
@@ -12,19 +11,18 @@ use pbs_sandbox::Unpacked;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::eventually;
+use crate::harness::{Sandbox, eventually};
 
 const FLAGS: &str = "--headless --remote-debugging-pipe --disable-gpu --no-first-run \
     --disable-dev-shm-usage --disable-background-networking --disable-component-update \
     --disable-sync --disable-quic --no-proxy-server --window-size=1360,900";
 
 /// The whole response to a request that no browser would make.
-pub fn request(address: &str, method_and_path: &str, host: &str) -> String {
-    let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+pub fn request(pbs: &Sandbox, address: &str, method_and_path: &str, host: &str) -> String {
+    // From a shell, since the sandbox may have a network of its own.
+    let talk = format!("exec 3<> /dev/tcp/{}; cat >&3; cat <&3", address.replace(':', "/"));
     let head = format!("{method_and_path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n");
-    stream.write_all(head.as_bytes()).unwrap();
-    stream.read_to_string(&mut response).unwrap();
-    response
+    pbs.sh(&format!("printf %s '{head}' | bash -ec '{talk}'"))
 }
 
 pub struct Browser {
@@ -36,7 +34,7 @@ pub struct Browser {
     pub requested: Vec<String>,
     /// Exceptions, dialogs, and whatever the browser has logged, such as a breach of the policy.
     pub complaints: Vec<String>,
-    _profile: TempDir,
+    profile: TempDir,
 }
 
 /// Debian's, with fonts, for a machine that has no Chromium.
@@ -74,7 +72,7 @@ impl Browser {
             calls: 0,
             requested: Vec::new(),
             complaints: Vec::new(),
-            _profile: profile,
+            profile,
         };
         let mut target = browser.call("Target.createTarget", json!({"url": "about:blank"}));
         target["flatten"] = true.into();
@@ -94,7 +92,7 @@ impl Browser {
         loop {
             let mut bytes = Vec::new();
             self.answers.read_until(0, &mut bytes).unwrap();
-            let log = || fs::read_to_string(self._profile.path().join("log")).unwrap();
+            let log = || fs::read_to_string(self.profile.path().join("log")).unwrap();
             assert!(bytes.pop().is_some(), "Chromium has ended:\n{}", log());
             let mut message: Value = serde_json::from_slice(&bytes).unwrap();
             let params = &message["params"];

@@ -14,17 +14,17 @@ const LIKE_HTML: &str = r#""><img src=x onerror=alert(1)><b>&amp;"#;
 const BACKGROUND: &str = "getComputedStyle(document.body).backgroundColor";
 
 /// `kube-pbs dashboard`, while it runs.
-struct Gateway {
+struct Gateway<'a> {
+    pbs: &'a Sandbox,
     process: Child,
     url: String,
 }
 
-impl Gateway {
-    fn start(pbs: &Sandbox, command: &str) -> Self {
-        let mut shell = pbs.shell(&format!("exec {command} dashboard"));
-        let mut process = shell.stdout(Stdio::piped()).spawn().unwrap();
+impl<'a> Gateway<'a> {
+    fn start(pbs: &'a Sandbox, script: &str) -> Self {
+        let mut process = pbs.shell(script).stdout(Stdio::piped()).spawn().unwrap();
         let url = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        Self { process, url }
+        Self { pbs, process, url }
     }
 
     /// Where it listens, and its secret.
@@ -34,11 +34,11 @@ impl Gateway {
 
     fn get(&self, page: &str) -> String {
         let (address, secret) = self.parts();
-        request(address, &format!("GET /{secret}/{page}"), address)
+        request(self.pbs, address, &format!("GET /{secret}/{page}"), address)
     }
 }
 
-impl Drop for Gateway {
+impl Drop for Gateway<'_> {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
@@ -54,7 +54,7 @@ fn lets_in_only_those_with_its_address(gateway: &Gateway) {
         (format!("POST /{secret}/"), address, "405"),
         (format!("GET /{secret}/job?id=999999"), address, "404"),
     ] {
-        let response = request(address, &line, host);
+        let response = request(gateway.pbs, address, &line, host);
         assert!(response.starts_with(&format!("HTTP/1.1 {status}")), "{line}\n{response}");
         assert_has(&response, "content-security-policy: default-src 'none'");
         assert!(!response.contains(secret));
@@ -69,7 +69,7 @@ fn a_browser_follows_a_job_named_like_html() {
     let job = pbs.qsub(&options, &format!("# hush\n{UNTIL_GATE}"));
     pbs.await_state(&job, 'R');
     let next = pbs.qsub("-N next -l nodes=2:ppn=4,walltime=10:00", "true");
-    let gateway = Gateway::start(&pbs, "kube-pbs");
+    let gateway = Gateway::start(&pbs, "exec kube-pbs dashboard");
     lets_in_only_those_with_its_address(&gateway);
 
     let mut browser = Browser::start();
@@ -127,16 +127,17 @@ fn a_browser_follows_a_job_named_like_html() {
     drop(gateway);
     browser.await_text("Out of date");
 
-    // Through Kubernetes: a user sees no job of another's, and a stranger sees nothing.
-    pbs.sh("kubectl create serviceaccount visitor
-        kubectl config view --raw > visitor
-        KUBECONFIG=visitor kubectl config set-credentials visitor --token=$(kubectl create token visitor)
-        KUBECONFIG=visitor kubectl config set-context --current --user=visitor");
-    pbs.refuses("KUBECONFIG=visitor kubectl-pbs dashboard", 159, "forbidden");
-    pbs.sh("kubectl create clusterrolebinding visitor --clusterrole=kube-pbs:user --serviceaccount=default:visitor");
-    pbs.until("KUBECONFIG=visitor kubectl-pbs qstat -Q", "batch");
-    let gateway = Gateway::start(&pbs, "env KUBECONFIG=visitor kubectl-pbs");
-    assert_has(&gateway.get(""), "node?name=n2");
-    assert_has(&gateway.get("jobs"), "No job that you may list");
-    assert!(gateway.get(&format!("job?id={job}")).starts_with("HTTP/1.1 403"));
+    let elsewhere = "KUBE_PBS_SOCKET=$KUBE_PBS_SANDBOX/n2/agent.sock kube-pbs dashboard";
+    pbs.refuses(elsewhere, 159, "n2 is not a submit host");
+}
+
+/// For a cluster with kubelets. `script` starts the dashboard as one who has only the job `hello`.
+pub fn works_through_kubernetes(pbs: &Sandbox, script: &str) {
+    let gateway = Gateway::start(pbs, script);
+    let jobs = gateway.get("jobs");
+    assert!(jobs.contains("hello") && jobs.contains("1–1 of 1"), "{jobs}");
+    assert_has(&gateway.get("node?name=n2"), "class=\"system\" title=");
+    let path = "/api/v1/namespaces/kube-pbs/services/kube-pbs-operator:tunnel/proxy/metrics";
+    let metrics = pbs.until(&format!("kubectl get --raw {path}"), r#"node_load1{node="n2"}"#);
+    assert_has(&metrics, r#"kube_pbs_node_fenced{node="n2"} 1"#);
 }

@@ -29,11 +29,11 @@ fn scrape(pbs: &Sandbox, lines: &[&str]) -> String {
     );
     let address = format!("{address}:{}", pbs_protocol::TUNNEL_PORT);
     eventually(|| {
-        let response = request(&address, "GET /metrics", &address);
+        let response = request(pbs, &address, "GET /metrics", &address);
         let (_, metrics) = response.split_once("\r\n\r\n").unwrap();
         match lines.iter().find(|line| !metrics.contains(&format!("\nkube_pbs_{line}"))) {
             Some(missing) => Err(format!("{missing} is not in:\n{metrics}")),
-            None => Ok(metrics.to_owned()),
+            None => Ok(format!("{metrics}\n")),
         }
     })
 }

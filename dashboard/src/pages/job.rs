@@ -65,7 +65,7 @@ pub fn page(job: &JobView, now: Timestamp) -> JobPage<'_> {
 
     let outlook = job.outlook.clone().unwrap_or_default();
     let place = outlook.position.map(|ahead| ("Place in line".to_owned(), count(ahead + 1)));
-    let parts = outlook.priority.iter();
+    let parts = outlook.priority.iter().filter(|(_, part)| part.abs() >= 0.05);
     let parts = parts.map(|(name, part)| (words::sentence(name), format!("{part:+.1}")));
 
     let size = format!("{} on {}", counted(job.cores, "core"), counted(job.node_count, "node"));
@@ -125,13 +125,13 @@ fn history(job: &JobView, now: Timestamp) -> Vec<Event> {
 
 fn usage(job: &JobView) -> Vec<Meter> {
     let Some(usage) = job.status.usage else { return Vec::new() };
-    let against = |label, used: u64, limit: Option<u64>, show: &dyn Fn(u64) -> String| match limit {
+    let against = |label, used: u64, limit: Option<u64>, show: fn(u64) -> String| match limit {
         Some(limit) => {
             let text = format!("{} of {}", show(used), show(limit));
             let meter = Meter::new(label, text, used as f64, limit as f64);
-            Meter { is_alarming: meter.percent >= 95.0, ..meter }
+            Meter { is_alarming: meter.percent >= Some(95.0), ..meter }
         }
-        None => Meter::new(label, show(used), 0.0, 1.0),
+        None => Meter::new(label, show(used), 0.0, 0.0),
     };
     // An array's times are sums over its elements, which no one limit applies to.
     let walltime = walltime_limit(job).filter(|_| job.status.array.is_none());
@@ -141,12 +141,13 @@ fn usage(job: &JobView) -> Vec<Meter> {
         time if held > 0.0 => format!("{time} · {} of its cores", words::percent(used / held)),
         time => time,
     };
+    let bytes = |size| words::bytes(size as f64);
     vec![
-        against("Walltime", usage.walltime.0, walltime, &words::duration),
+        against("Walltime", usage.walltime.0, walltime, words::duration),
         Meter::new("CPU time", cpu, used, held),
-        against("Peak memory", usage.mem.0, memory.map(|size| size.0), &|size| {
-            words::bytes(size as f64)
-        }),
+        against("Peak memory", usage.mem.0, memory.map(|size| size.0), bytes),
+        against("Read", usage.read.0, None, bytes),
+        against("Written", usage.written.0, None, bytes),
     ]
 }
 
@@ -173,7 +174,7 @@ fn commands(job: &JobView) -> Vec<Command> {
     let commands = [
         ("Show it in full", "qstat -f", true),
         ("Read its output", "kube-pbs logs", has_output),
-        ("Trace its life", "tracejob", true),
+        ("Show its records", "tracejob", true),
         ("Hold it", "qhold", matches!(phase, Phase::Queued | Phase::Waiting)),
         ("Release it", "qrls", phase == Phase::Held),
         ("Resume it", "qsig -s resume", phase == Phase::Suspended),

@@ -70,5 +70,5 @@ fn progress(job: &JobView) -> Option<Meter> {
         Some(limit) => format!("{} of {}", words::duration(used), words::duration(limit)),
         None => words::duration(used),
     };
-    Some(Meter::new("", text, used as f64, limit.map_or(f64::INFINITY, |limit| limit as f64)))
+    Some(Meter::new("", text, used as f64, limit.unwrap_or(0) as f64))
 }

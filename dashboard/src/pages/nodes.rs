@@ -12,7 +12,8 @@ use crate::{
     words::{self, count, counted},
 };
 
-const LISTED: usize = 6;
+const HIGHEST: usize = 6;
+const MOST_CONCERNS: usize = 100;
 
 #[derive(Template)]
 #[template(path = "nodes.html")]
@@ -63,7 +64,7 @@ pub fn page(map: &NodeMap) -> NodesPage<'_> {
 
     let mut highest: Vec<_> = tiles.iter().filter_map(|tile| Some((tile.value?, tile))).collect();
     highest.sort_by(|(one, _), (other, _)| other.total_cmp(one));
-    let highest = highest.into_iter().take(LISTED).map(|(_, tile)| tile.clone()).collect();
+    let highest = highest.into_iter().take(HIGHEST).map(|(_, tile)| tile.clone()).collect();
 
     let full = shared_storage(&map.nodes).into_iter().filter(|(_, fullness)| *fullness > FULL);
     let full = full.map(|(path, fullness)| Concern {
@@ -74,7 +75,7 @@ pub fn page(map: &NodeMap) -> NodesPage<'_> {
     let mut concerns: Vec<_> =
         full.chain(tiles.iter().flat_map(|tile| concerns(tile.node))).collect();
     concerns.sort_by_key(|concern| !concern.is_grave);
-    let more_concerns = concerns.drain(concerns.len().min(LISTED)..).count();
+    let more_concerns = concerns.drain(concerns.len().min(MOST_CONCERNS)..).count();
 
     let tab = |other: &crate::Measure| Tab {
         label: other.label.to_owned(),

@@ -66,7 +66,7 @@ pub fn page(timeline: &Timeline, now: Timestamp) -> TimelinePage<'_> {
         timeline,
         span: timeline.span.map_or("", |span| span.key),
         tabs: SPANS.iter().map(tab).collect(),
-        ticks: (-1..PARTS).map(tick).collect(),
+        ticks: (-1..=PARTS).map(tick).collect(),
         profile: charts::line(&profile, Scale::up_to(peak)),
         cores: count(timeline.stays.iter().map(|stay| stay.cores).sum()),
         sections: [
@@ -130,7 +130,7 @@ fn running_bar(booking: &Booking, axis: Scale, now: Timestamp) -> Bar<'_> {
         booking,
         pieces: vec![ahead, piece("behind", axis, start, Some(now))],
         remark: end.map_or("no walltime".to_owned(), |end| {
-            format!("ends {}", words::relative(end.max(now), now))
+            format!("{} left", words::between(now, end.max(now)))
         }),
     }
 }

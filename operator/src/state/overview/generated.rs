@@ -26,12 +26,11 @@ fn node_name(number: usize) -> NodeName {
     format!("n{number}").as_str().into()
 }
 
-/// Nodes have 64 cores, of which one is the system's.
+/// Nodes have 64 cores. The first job runs, and the last waits if its number is even.
 pub fn cluster(nodes: usize, jobs: usize) -> State {
     let now = Timestamp::from_second(1_800_000_000).unwrap();
     let mut state = State::new("kube-pbs".into(), 1, 1, Secret::default(), now);
     let random = &mut fastrand::Rng::with_seed(1);
-    state.share_with_pods();
     state.set_guard(Some(Guard { since: Timestamp::UNIX_EPOCH }));
     let server = json!({"metadata": {}, "spec": {"submitHosts": ["login"]}});
     state.set_server(Some(from_value(server).unwrap()));
@@ -49,7 +48,7 @@ pub fn cluster(nodes: usize, jobs: usize) -> State {
     while node <= nodes && number < jobs / 4 {
         let (width, cores, count) = match random.u8(..20) {
             _ if node <= WITH_PODS => (1, 12, 4),
-            0 => (random.usize(1..=nodes.div_ceil(40)).min(nodes + 1 - node), 63, 1),
+            0 => (random.usize(1..=nodes.div_ceil(50)).min(nodes + 1 - node), 63, 1),
             1..=3 => (1, 4, random.u32(..3)),
             _ => (1, 8, random.u32(3..=7)),
         };
@@ -96,7 +95,12 @@ pub fn cluster(nodes: usize, jobs: usize) -> State {
             state.node_disconnected(&node_name(number), connection);
         }
     }
-    let mut then = state.totals();
+    // Only now, so that the other nodes need no ballast.
+    state.share_with_pods();
+    state.nodes.get_mut(&node_name(WITH_PODS)).unwrap().tenancy.pods.millicpus = 6000;
+    state.update_node(&node_name(WITH_PODS));
+
+    let mut then = state.totals(&state.node_summaries());
     for _ in 0..super::SAMPLES {
         let mut drift = |level: u64| (level as f64 * (0.987 + 0.024 * random.f64())).round() as u64;
         let [used, running, waiting] = [then.used, then.running, then.waiting].map(&mut drift);
@@ -125,9 +129,6 @@ fn add_node(state: &mut State, number: usize) -> Connection {
     let (name, (connection, _)) = (node_name(number), Connection::open());
     state.set_machine(name.clone(), Some(Machine { is_open: true, ..machine }));
     state.node_connected(&name, connection.clone(), hello);
-    if number == WITH_PODS {
-        state.nodes.get_mut(&name).unwrap().tenancy.pods.millicpus = 6000;
-    }
     connection
 }
 
@@ -167,9 +168,11 @@ fn add_job(
 fn take_readings(state: &mut State, random: &mut fastrand::Rng, number: usize) {
     let name = node_name(number);
     let held = state.nodes[&name].holds.values().map(|slice| slice.cores.len()).sum::<u64>();
+    let run = state.nodes[&name].holds.keys().next().map_or(0, |run| run.job.as_u128());
+    let efficiency = 0.93 - 0.6 * fastrand::Rng::with_seed(run as u64).f32().powi(2);
     let is_hot = number % 2000 == 5;
     for _ in 0..if number == WITH_PODS { 30 } else { 1 } {
-        let cpu = (held as f32 + 1.0) / 64.0 * (0.88 + 0.12 * random.f32());
+        let cpu = (held as f32 + 1.0) / 64.0 * (efficiency + 0.07 * random.f32());
         let levels = Levels {
             cpu: Some(cpu),
             load: Some(64.0 * cpu),

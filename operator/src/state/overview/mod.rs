@@ -30,7 +30,7 @@ const SAMPLES: usize = 240;
 pub struct Overview {
     readings: HashMap<NodeName, nodes::Recent>,
     totals: VecDeque<Totals>,
-    next_sample: Duration,
+    sampled_at: Duration,
     tallies: Tallies,
     /// When each run was sent to its nodes, until its script runs.
     launching: HashMap<RunId, Duration>,
@@ -50,12 +50,12 @@ impl State {
     /// Notes how long a [`State::step`] took.
     pub fn stepped(&mut self, took: Duration) {
         self.overview.tallies.steps.observe(took.as_secs_f64());
-        if self.instant < self.overview.next_sample || !self.has_heard_from_nodes() {
+        if self.instant < self.overview.sampled_at + SAMPLE_INTERVAL {
             return;
         }
-        let totals = self.totals();
+        let totals = self.totals(&self.node_summaries());
         let overview = &mut self.overview;
-        overview.next_sample = self.instant + SAMPLE_INTERVAL;
+        overview.sampled_at = self.instant;
         push_within(SAMPLES, &mut overview.totals, totals);
         overview.readings.retain(|_, recent| recent.is_fresh(self.instant));
         overview.launching.retain(|run, _| self.jobs.contains_key(&run.job));
@@ -68,7 +68,7 @@ impl State {
         Census {
             is_scheduling: self.settings.scheduling,
             unstored_for: unstored.map(|run| self.age(run.status.started_at)).max().unwrap_or(0),
-            nodes: self.node_summaries(""),
+            nodes: self.node_summaries(),
             queues: self.queue_summaries(),
             tallies: self.overview.tallies.clone(),
         }
@@ -87,12 +87,13 @@ impl State {
 
     fn content(&self, caller: &Caller, rights: &Rights, address: Address) -> Answer<Content> {
         Ok(match address {
-            Address::Nodes { measure, filter } => Content::Nodes(NodeMap {
-                measure,
-                nodes: self.node_summaries(&filter.to_lowercase()),
-                filter,
-                totals: self.overview.totals.iter().copied().chain([self.totals()]).collect(),
-            }),
+            Address::Nodes { measure, filter } => {
+                let mut nodes = self.node_summaries();
+                let totals = self.overview.totals.iter().copied().chain([self.totals(&nodes)]);
+                let word = filter.to_lowercase();
+                nodes.retain(|node| self.node_answers_to(&node.name, &word));
+                Content::Nodes(NodeMap { measure, filter, nodes, totals: totals.collect() })
+            }
             Address::Node(name) => Content::Node(Box::new(self.node_detail(rights, &name)?)),
             Address::Queues => Content::Queues(self.queue_summaries()),
             Address::Jobs { search, standing, page } => {
@@ -105,9 +106,9 @@ impl State {
         })
     }
 
-    fn totals(&self) -> Totals {
+    fn totals(&self, nodes: &[NodeSummary]) -> Totals {
         let mut totals = Totals::default();
-        for node in self.node_summaries("") {
+        for node in nodes {
             totals.nodes += 1;
             totals.nodes_up += u64::from(node.outage.is_none());
             totals.slots += node.slots;

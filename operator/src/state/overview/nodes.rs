@@ -44,16 +44,17 @@ impl State {
         (recent.at, recent.latest) = (self.instant, Arc::new(readings));
     }
 
-    /// The nodes with `filter` in their name, or as a property.
-    pub(super) fn node_summaries(&self, filter: &str) -> Vec<NodeSummary> {
-        let has_property = |name: &NodeName| {
-            let mut properties =
-                self.scheduler.node(name).into_iter().flat_map(|books| &books.properties);
-            properties.any(|property| property.eq_ignore_ascii_case(filter))
+    /// Whether the word is in the node's name, or is one of its properties.
+    pub(super) fn node_answers_to(&self, name: &NodeName, word: &str) -> bool {
+        let has_it = |books: &pbs_scheduler::Node| {
+            books.properties.iter().any(|property| property.eq_ignore_ascii_case(word))
         };
+        name.as_str().contains(word) || self.scheduler.node(name).is_some_and(has_it)
+    }
+
+    pub(super) fn node_summaries(&self) -> Vec<NodeSummary> {
         let listed = self.nodes.iter().filter(|(_, node)| is_listed(node));
-        let found = listed.filter(|(name, _)| name.as_str().contains(filter) || has_property(name));
-        found.map(|(name, node)| self.node_summary(name, node)).collect()
+        listed.map(|(name, node)| self.node_summary(name, node)).collect()
     }
 
     /// Much cheaper than the node's status, which copies its topology.

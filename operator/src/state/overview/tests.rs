@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::Path, time::Instant};
 
-use pbs_dashboard::Address;
+use pbs_dashboard::{Address, Snapshot};
 
 use super::generated::{self, SECRET};
 use crate::{
@@ -18,20 +18,26 @@ fn user(name: &str) -> Caller {
     Caller::Local { node: "login".into(), uid, user: name.into(), group: None }
 }
 
-fn page(state: &State, name: &str, address: &str) -> String {
-    state.snapshot(&user(name), Address::parse(address)).unwrap().render().body
+fn snapshot(state: &State, name: &str, address: &str) -> Snapshot {
+    let address = address.replace("LAST", &state.jobs.len().to_string());
+    state.snapshot(&user(name), Address::parse(&address)).unwrap()
 }
 
-const PAGES: [(&str, &str); 10] = [
+fn page(state: &State, name: &str, address: &str) -> String {
+    snapshot(state, name, address).render().body
+}
+
+const PAGES: [(&str, &str); 11] = [
     ("nodes", ""),
     ("temperature", "?by=temperature"),
     ("node", "node?name=n2"),
     ("queues", "queues"),
     ("jobs", "jobs"),
-    ("search", "jobs?q=melt+user:alice"),
+    ("search", "jobs?q=melt+queue:long"),
+    ("running-jobs", "jobs?state=running"),
     ("last-jobs", "jobs?page=999999"),
     ("running-job", "job?id=1"),
-    ("waiting-job", "job?id=100"),
+    ("waiting-job", "job?id=LAST"),
     ("timeline", "timeline"),
 ];
 
@@ -55,7 +61,7 @@ fn every_page_of_a_large_cluster_fits_in_a_message() {
     };
     for (name, address) in PAGES {
         let since = Instant::now();
-        let snapshot = state.snapshot(&user("root"), Address::parse(address)).unwrap();
+        let snapshot = snapshot(&state, "root", address);
         let (in_state, page) = (since.elapsed(), snapshot.render());
         let bytes = serde_json::to_vec(&page).unwrap().len();
         report(name, since, in_state, bytes);
@@ -72,7 +78,7 @@ fn a_user_is_shown_no_job_of_anothers_and_nobody_a_script() {
     let state = generated::cluster(20, 300);
     for (name, address) in PAGES {
         assert!(!page(&state, "root", address).contains(SECRET), "{name}");
-        let seen = page(&state, "mallory", address).replace("user:alice", "");
+        let seen = page(&state, "mallory", address).replace("user:alice,", "");
         assert!(!generated::USERS.iter().any(|user| seen.contains(user)), "{name}: {seen}");
         assert!(!seen.contains("-run"), "{name}: {seen}");
     }
@@ -101,6 +107,13 @@ fn a_node_shows_whose_each_core_is() {
     let cores = |class: &str| page.matches(&format!("<li class=\"{class}")).count();
     assert_eq!(["system", "j", "pods", "free"].map(cores), [1, 48, 6, 9]);
     assert!(page.contains("Socket 1 · NUMA node 1"));
+}
+
+#[test]
+fn the_timeline_and_a_waiting_jobs_page_say_when_it_starts() {
+    let state = generated::cluster(20, 300);
+    assert_eq!(page(&state, "root", "timeline").matches("<small>starts ").count(), 20);
+    assert!(page(&state, "root", "job?id=LAST").contains("Estimated start"));
 }
 
 #[test]
