@@ -1,5 +1,7 @@
 //! Serves the dashboard. The state's task only takes a snapshot; another thread makes the page.
 
+use std::sync::Arc;
+
 use pbs_dashboard::Address;
 use pbs_protocol::{Answer, Page, PageRequest};
 use tokio::{
@@ -19,13 +21,13 @@ const SHARE: u32 = 5;
 
 pub struct Dashboard {
     state: Handle,
-    /// When the next snapshot may be taken. It is locked for the making of a page.
-    next_turn: Mutex<Instant>,
+    /// When the next snapshot may be taken.
+    next_turn: Arc<Mutex<Instant>>,
 }
 
 impl Dashboard {
     pub fn new(state: Handle) -> Self {
-        Self { state, next_turn: Mutex::new(Instant::now()) }
+        Self { state, next_turn: Arc::new(Mutex::new(Instant::now())) }
     }
 
     pub async fn page(&self, caller: Caller, request: PageRequest) -> Result<Answer<Page>, Status> {
@@ -33,14 +35,16 @@ impl Dashboard {
             return Ok(Ok(asset));
         }
         let address = Address::parse(&request.address);
-        let mut next_turn = self.next_turn.lock().await;
+        let mut next_turn = self.next_turn.clone().lock_owned().await;
         sleep_until(*next_turn).await;
+        // The turn goes along, so that it counts even if the caller hangs up.
         let take = move |state: &mut State| {
             let since = Instant::now();
-            (state.snapshot(&caller, address), since + SHARE * since.elapsed())
+            let snapshot = state.snapshot(&caller, address);
+            *next_turn = since + SHARE * since.elapsed();
+            snapshot
         };
-        let snapshot;
-        (snapshot, *next_turn) = self.state.ask(take).await?;
+        let snapshot = self.state.ask(take).await?;
         let page = spawn_blocking(move || snapshot.map(|snapshot| snapshot.render())).await;
         page.map_err(|error| Status::internal(error.to_string()))
     }
