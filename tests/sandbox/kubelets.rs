@@ -82,6 +82,7 @@ fn a_plain_install_works_and_a_reinstall_repeats_no_number() {
         &pbs.sh(&by("visitor", "kubectl pbs logs hello")),
         &format!("Hello from job {id} on n"),
     );
+    crate::dashboard::works_through_kubernetes(&pbs, &by("visitor", "exec kubectl-pbs dashboard"));
 
     add_users(&pbs, &["n1", "n2"]);
     pbs.sh(&format!("{HELM_UPGRADE} --set 'server.submitHosts={{n2}}'"));
