@@ -183,7 +183,7 @@ mpicc -O2 -o built burn.c
 for node in $(cat "$PBS_NODEFILE"); do
     pbs_tmrsh "$node" 'cat > "$TMPDIR/burn" && chmod +x "$TMPDIR/burn"' < built
 done
-mpirun "$TMPDIR/burn" {pattern} {seconds}
+mpirun "$TMPDIR/burn" {pattern} {seconds} "$PBS_NP"
 "#,
             seconds = length.as_secs_f64()
         );

@@ -1,4 +1,4 @@
-/* Usage: burn pair|all SECONDS
+/* Usage: burn pair|all SECONDS RANKS
    Ping-pong between two ranks, or all-to-all among any number. Prints the rates as JSON. */
 #include <mpi.h>
 #include <stdio.h>
@@ -46,8 +46,8 @@ int main(int argc, char **argv) {
     size_t room = LARGE + (size_t)EACH * size;
     out = malloc(room);
     in = malloc(room);
-    if (size < 2 || !out || !in) {
-        fprintf(stderr, "mpirun started one rank, or there is no memory\n");
+    if (size != atoi(argv[3]) || !out || !in) {
+        fprintf(stderr, "mpirun started %d ranks for %s slots, or memory ran out\n", size, argv[3]);
         MPI_Abort(MPI_COMM_WORLD, 1);
     }
     memset(out, 0x5a, room);
