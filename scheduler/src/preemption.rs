@@ -2,17 +2,17 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use pbs_syntax::{JobNumber, NodeName, Preemption, RunId};
+use pbs_syntax::{IndexSet, JobNumber, NodeName, Preemption, RunId};
 
 use crate::{
-    Eviction, Queue, Scheduler,
+    Eviction, Queue, Scheduler, Seconds,
     backfill::{Release, release_until},
     misfits::Misfits,
     pass::{Pass, Within},
     placement::{Layout, cores_of},
     reservation::Visit,
     room::{Demand, Room},
-    runs::Run,
+    runs::{Part, Run},
     site::{Presence, Span},
     turns::Turn,
 };
@@ -133,9 +133,9 @@ impl<'a> Pass<'a> {
         let priority = |run| self.queue_of(run).map(|queue| queue.priority);
         runs.sort_by_key(|(_, run)| (Reverse(priority(run)), run.suspended_at));
         // Two suspended runs may have been on the same cores. The first in this order gets them.
-        let mut spoken_for = BTreeMap::<usize, pbs_syntax::IndexSet>::new();
+        let mut spoken_for = BTreeMap::<usize, IndexSet>::new();
         for (id, run) in runs {
-            let Some(parts) = self.open_parts(run) else { continue };
+            let Some(parts) = self.open_parts(id, run) else { continue };
             let can_resume = run.is_resuming()
                 && parts.iter().all(|&(site, cores)| {
                     scheduler.sites[site].node.has_free(cores)
@@ -160,18 +160,26 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// The run's cores by node, unless one of the nodes is down or reserved for others right now.
-    fn open_parts(&self, run: &'a Run) -> Option<Vec<(usize, &'a pbs_syntax::IndexSet)>> {
-        let scheduler = self.scheduler;
-        let barred = run.job.as_ref().map(|job| scheduler.barred(&job.owner)).unwrap_or_default();
-        let visit = Visit { barred: &barred, wanted: None, walltime: Some(1) };
-        let gate = scheduler.gate(visit, self.now)?;
-        let locate = |(name, part): (_, &'a crate::runs::Part)| {
-            let position = scheduler.position(name).ok()?;
-            let site = &scheduler.sites[position];
-            (site.node.available && gate.lets_onto(site)).then_some((position, &part.slice.cores))
+    /// The run's cores by node, unless one of the nodes is down or a reservation is in the way.
+    fn open_parts(&self, id: RunId, run: &'a Run) -> Option<Vec<(usize, &'a IndexSet)>> {
+        let (scheduler, now) = (self.scheduler, self.now);
+        let locate = |(name, part): (_, &'a Part)| {
+            let site = scheduler.position(name).ok()?;
+            scheduler.sites[site].node.available.then_some((site, &part.slice.cores))
         };
-        run.parts.iter().map(locate).collect()
+        let parts = run.parts.iter().map(locate).collect::<Option<Vec<_>>>()?;
+        let barred = run.job.as_ref().map(|job| scheduler.barred(&job.owner)).unwrap_or_default();
+        let first_chance = |length: Seconds| {
+            let visit = Visit { barred: &barred, wanted: None, walltime: Some(length.max(1)) };
+            let mut gates = scheduler.gates(visit, now).into_iter();
+            let open = gates.find(|(_, gate)| {
+                parts.iter().all(|(site, _)| gate.lets_onto(&scheduler.sites[*site]))
+            });
+            open.map(|(times, _)| times.start)
+        };
+        // If the rest of it never fits between two windows, running into one beats never ending.
+        let rest = self.rest_of(id).latest_end(now).map_or(0, |end| end - now);
+        (first_chance(rest).or_else(|| first_chance(0)) == Some(now)).then_some(parts)
     }
 
     fn queue_of(&self, run: &Run) -> Option<&'a Queue> {

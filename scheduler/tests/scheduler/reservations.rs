@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use pbs_scheduler::{Access, Job, Reservation};
 use pbs_syntax::{JobOrder, Policy};
 
-use crate::rig::{HOUR, Rig, at, job, job_of, node, ordered};
+use crate::rig::{HOUR, Rig, at, job, job_of, node, ordered, run_of};
 
 /// For bob.
 fn reservation(nodes: &[u32], windows: impl IntoIterator<Item = (i64, i64)>) -> Reservation {
@@ -90,4 +90,18 @@ fn a_reservation_takes_nodes_that_will_be_free_and_then_keeps_them() {
     assert_eq!(pick(&[], Some(3), &[]), BTreeSet::from([2, 4, 5].map(node)));
     assert_eq!(pick(&[], Some(2), &[1]), BTreeSet::from([1, 4].map(node)));
     assert_eq!(pick(&["big".into(), "n3".into()], None, &[]), BTreeSet::from([1, 3].map(node)));
+}
+
+#[test]
+fn a_suspended_run_does_not_resume_into_a_window() {
+    let mut rig = Rig::easy(1);
+    rig.scheduler.set_reservations(vec![reservation(&[1], [(100, 200)])]);
+    let run = run_of(rig.submit(job("walltime=100")));
+    rig.scheduler.suspended_on(run, &node(1), at(10));
+    rig.scheduler.set_resuming(run, true);
+    for (now, resumes) in [(11, vec![]), (200, vec![run])] {
+        rig.now = now;
+        rig.cycle();
+        assert_eq!(rig.last.resumes, resumes);
+    }
 }
