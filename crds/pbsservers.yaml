@@ -506,7 +506,7 @@ spec:
                     description: Shares and limits of single groups.
                     type: object
                   jobWeight:
-                    description: Points for each step of `qsub -p`. Defaults to 10.
+                    description: Points for each step of `qsub -p`. Defaults to 100.
                     format: int64
                     maximum: 1000000000.0
                     minimum: 0.0
@@ -558,7 +558,7 @@ spec:
                     nullable: true
                     type: integer
                   starvationTime:
-                    description: "The wait after which a job is protected: it goes before all others of its queue's priority. As `HH:MM:SS` or seconds. Defaults to 48 hours, and with `easy` and `fifo` to never."
+                    description: "The wait after which a job is protected: it goes before all others of its queue's priority, and backfill cannot delay it. As `HH:MM:SS` or seconds. Defaults to 48 hours, and with `easy` and `fifo` to never."
                     nullable: true
                     x-kubernetes-int-or-string: true
                   switchLabel:
@@ -607,7 +607,9 @@ spec:
                     description: Shares and limits of single users.
                     type: object
                   waitWeight:
-                    description: Points for each hour waited, up to `starvationTime`. Defaults to 2.
+                    description: >-
+                      Points for each doubling of (time waited + expected run time) / expected run
+                      time, which Maui calls the expansion factor. Defaults to 100.
                     format: int64
                     maximum: 1000000000.0
                     minimum: 0.0
