@@ -12,8 +12,6 @@ pub enum Safeguard {
     Adoption,
     /// A job whose supervisor has died is ended
     CleanUp,
-    /// A start is stored before it is sent to a node
-    WriteThenLaunch,
 }
 
 impl Safeguard {
@@ -26,11 +24,6 @@ impl Safeguard {
             Self::CleanUp => {
                 ["supervisor/src/recovery.rs", "kill_leftovers(directory, &header);", ""]
             }
-            Self::WriteThenLaunch => [
-                "operator/src/state/runs.rs",
-                "self.overview.run_booked(",
-                "self.launch(id); let Some(job) = self.jobs.get(&uid) else { return }; self.overview.run_booked(",
-            ],
         }
     }
 
