@@ -22,6 +22,16 @@ fn log_of(pbs: &Sandbox, service: &str) -> String {
     fs::read_to_string(pbs.root().join(format!("private/{service}.log"))).unwrap()
 }
 
+fn await_renewals(pbs: &Sandbox, count: usize) {
+    let read = || pbs.sh("kubectl get lease kube-pbs -n kube-pbs -o jsonpath={.spec.renewTime}");
+    for _ in 0..count {
+        let last = read();
+        eventually(
+            || if read() == last { Err(format!("not renewed since {last}")) } else { Ok(()) },
+        );
+    }
+}
+
 fn await_standby(pbs: &Sandbox) {
     let standby = if leader(pbs) == "operator" { "operator2" } else { "operator" };
     eventually(|| match log_of(pbs, standby) {
@@ -72,13 +82,10 @@ fn the_standby_takes_over_however_the_leader_goes_and_each_qsub_makes_one_job() 
     assert_eq!(stored.lines().count(), accepted.lines().count());
 
     // With nothing to do, only the lease is written. Three renewals outlast the last summary's delay.
-    let await_renewals = |count| {
-        pbs.sh(&format!("kubectl get lease kube-pbs -n kube-pbs --watch-only -o name | head -n {count} > /dev/null"))
-    };
     let versions = "kubectl get pbsjobs,pbsnodes,pbsqueues,pbsservers,configmaps,secrets,events -A -o jsonpath={..resourceVersion}";
-    await_renewals(3);
+    await_renewals(&pbs, 3);
     let before = pbs.sh(versions);
-    await_renewals(2);
+    await_renewals(&pbs, 2);
     assert_eq!(pbs.sh(versions), before);
 }
 
@@ -130,6 +137,7 @@ fn restoring_etcd_under_running_jobs_kills_none_and_reruns_none_unasked() {
     eventually(|| {
         if pbs.attempt(memory).stdout == at_backup { Err("no new mark".into()) } else { Ok(()) }
     });
+    await_renewals(&pbs, 1);
 
     let services = ["kube-apiserver", "etcd"];
     services.iter().for_each(|service| pbs.take_down(service));
