@@ -9,7 +9,7 @@ use pbs_crds::Dialect;
 use pbs_protocol::{Everything, ServerView};
 use pbs_syntax::{ErrorCode, Refusal, ServerName};
 
-use crate::{Failure, server::Server};
+use crate::{Failure, deciding, server::Server};
 
 /// OpenPBS's error 15139, which Torque does not have.
 const JOB_HAS_FINISHED: u8 = 35;
@@ -59,18 +59,15 @@ pub async fn conclude(name: &str, server: &Server, refusals: Vec<Refusal>) -> Re
     conclude_in(dialect, name, refusals)
 }
 
-/// Reports the refusals, if there are any. The first decides the exit code.
+/// Reports the refusals, if there are any.
 pub fn conclude_in(dialect: Dialect, name: &str, refusals: Vec<Refusal>) -> Result<u8, Failure> {
-    match (refusals.first(), dialect) {
-        (None, _) => Ok(0),
-        (Some(_), Dialect::Torque) => Err(Failure(refusals)),
-        (Some(first), Dialect::OpenPbs) => {
-            for refusal in &refusals {
-                writeln!(io::stderr(), "{name}: {}", in_openpbs(name, refusal).1)?;
-            }
-            Ok(in_openpbs(name, first).0)
-        }
+    if dialect == Dialect::Torque && !refusals.is_empty() {
+        return Err(Failure(refusals));
     }
+    for refusal in &refusals {
+        let _ = writeln!(io::stderr(), "{name}: {}", in_openpbs(name, refusal).1);
+    }
+    Ok(deciding(&refusals).map_or(0, |refusal| in_openpbs(name, refusal).0))
 }
 
 const FINISHED: &str = "invalid state for job - COMPLETE ";

@@ -7,6 +7,7 @@ const OPTIONS: &[(&str, &str, &str)] = &[
     ("l", "LIST", "Resources: nodes=2:ppn=8, select=, procs=, ncpus=, mem=, pmem=, walltime=, ..."),
     ("L", "TASKS", "Resources by task: tasks=N[:lprocs=N][:memory=SIZE]"),
     ("n", "", "Use whole nodes"),
+    ("E", "", "The same as -n"),
     ("q", "QUEUE", "Queue"),
     ("N", "NAME", "Job name"),
     ("t", "RANGE", "Run as an array, such as 1-100, or 1-100%10 for ten at a time"),
@@ -77,4 +78,23 @@ pub fn long_help_only(command: clap::Command) -> clap::Command {
         arg!(--help "Print help").action(ArgAction::Help).display_order(999),
         arg!(--version "Print version").action(ArgAction::Version).display_order(999),
     ])
+}
+
+#[cfg(test)]
+mod tests {
+    use pbs_syntax::QsubArgs;
+
+    use super::*;
+
+    #[test]
+    fn the_help_has_the_options_that_the_parser_has() {
+        for letter in ('a'..='z').chain('A'..='Z').filter(|letter| !"fiRTX".contains(*letter)) {
+            let takes_value = match QsubArgs::default().read_words(vec![format!("-{letter}")]) {
+                Ok(_) => Some(false),
+                Err(refusal) => refusal.detail.starts_with("missing argument").then_some(true),
+            };
+            let described = OPTIONS.iter().find(|(id, ..)| id.starts_with(letter));
+            assert_eq!(described.map(|(_, value, _)| !value.is_empty()), takes_value, "-{letter}");
+        }
+    }
 }

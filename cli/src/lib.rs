@@ -43,9 +43,14 @@ use pbs_syntax::{ErrorCode, Refusal};
 pub use server::Route;
 pub use table::Command;
 
-/// What went wrong, in order. The first decides the exit code.
+/// What went wrong, in order.
 #[derive(Debug, Default)]
 struct Failure(Vec<Refusal>);
+
+/// The refusal that decides the exit code: the first that is more than a notice.
+fn deciding(refusals: &[Refusal]) -> Option<&Refusal> {
+    refusals.iter().find(|refusal| refusal.code != ErrorCode::Notice)
+}
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {

@@ -216,10 +216,7 @@ impl Clock {
         for (job, run) in
             jobs.iter().flat_map(|job| job.status.runs.iter().map(move |run| (job, run)))
         {
-            // A job's own figure leaves out the time that it was suspended.
-            let used = job.status.usage.filter(|_| run.index.is_none());
-            let used =
-                used.map_or(-self.seconds_to(run.started_at), |usage| usage.walltime.0 as i64);
+            let used = run.elapsed(self.0.timestamp()).0 as i64;
             rows.push((walltime(job).map(|limit| limit - used), job, run));
         }
         rows.sort_by_key(|(remaining, ..)| remaining.unwrap_or(i64::MAX));

@@ -34,7 +34,7 @@ pub fn definition() -> clap::Command {
         ])
         .after_help(
             "Options may also stand in the script, on #PBS lines before its first command. \
-             A PROGRAM runs with no shell.",
+             A PROGRAM runs with no shell. -f, -i, -R, -T and -X only give a warning.",
         )
 }
 

@@ -12,7 +12,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Zoned;
 use pbs_syntax::{ErrorCode, JobOptions, QsubArgs, Refusal, read_date};
 
-use crate::{jobs::local_part, server::Route};
+use crate::server::Route;
 
 /// No argument can hold a NUL, so it can mark the next character as standing for one byte.
 const BYTE_MARK: char = '\0';
@@ -88,16 +88,16 @@ pub fn user_name() -> io::Result<Option<String>> {
 }
 
 /// `-u` may only say what is so anyway.
-pub fn require_caller(users: Option<&str>, route: Route) -> Result<(), Refusal> {
-    let Some(users) = users else { return Ok(()) };
+pub fn require_caller(user: Option<&str>, route: Route) -> Result<(), Refusal> {
+    let Some(user) = user else { return Ok(()) };
     // A kubeconfig may grant several users, and only the variable says for sure which it will be.
     let (caller, fix) = match route.socket() {
         Some(_) => (user_name().ok().flatten(), "log in as that user"),
         None => (env::var("KUBE_PBS_USER").ok(), "set KUBE_PBS_USER to that user"),
     };
-    match users.split(',').map(local_part).find(|user| Some(*user) != caller.as_deref()) {
-        Some(user) => Err(ErrorCode::BadUser
-            .because(format!("-u {user}: a job runs as whoever submits it; {fix}, or remove -u"))),
-        None => Ok(()),
+    if caller.as_deref() == Some(user) {
+        return Ok(());
     }
+    Err(ErrorCode::BadUser
+        .because(format!("-u {user}: a job runs as whoever submits it; {fix}, or remove -u")))
 }

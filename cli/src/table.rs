@@ -13,8 +13,8 @@ use pbs_syntax::{ErrorCode, Refusal};
 use crate::{
     Failure, Route,
     control::{self, Holds},
-    dashboard, doctor, import, logs, maui, pbsnodes, qalter, qdel, qmgr, qselect, qstat, qsub,
-    report, simulate, submit_host, switches, tasks, tracejob,
+    dashboard, deciding, doctor, import, logs, maui, pbsnodes, qalter, qdel, qmgr, qselect, qstat,
+    qsub, report, simulate, submit_host, switches, tasks, tracejob,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -158,7 +158,7 @@ impl Command {
         for refusal in &refusals {
             let _ = writeln!(io::stderr(), "{}: {}", self.name, self.complaint(refusal));
         }
-        refusals.first().map_or(0, |refusal| self.exit_code(refusal.code)).into()
+        deciding(&refusals).map_or(0, |refusal| self.exit_code(refusal.code)).into()
     }
 
     fn parse<T: FromArgMatches>(&self, words: Vec<OsString>) -> T {
