@@ -40,10 +40,10 @@ pub struct PbsServerSpec {
     /// Seconds between SIGTERM and SIGKILL when a job is ended. Defaults to 2.
     #[schemars(range(max = 3600))]
     pub kill_delay: Option<u32>,
-    /// Unix users who, on a submit host, may list and delete any job and read the output of
-    /// guests. Root there is always a manager.
+    /// Unix users who, on a submit host, may do what operators may, change the settings with `qmgr`,
+    /// and read the output of guests. Root there is always a manager.
     pub managers: Vec<String>,
-    /// Unix users who, on a submit host, may list and delete any job.
+    /// Unix users who, on a submit host, may list, change and delete any job, and edit queues and nodes.
     pub operators: Vec<String>,
     /// If set, the Unix users who may submit jobs. `guest` stands for every guest, and `-name`
     /// shuts one user out.

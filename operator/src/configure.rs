@@ -19,7 +19,6 @@ use tonic::Status;
 
 use self::plan::Write;
 use crate::{
-    Settings,
     effects::{call, has_code, is_final_word},
     owner::Handle,
     state::{
@@ -62,7 +61,7 @@ fn failed(error: kube::Error) -> Result<Answer<Configured>, Status> {
 }
 
 impl Configurer {
-    pub fn new(client: Client, _settings: &Settings, state: Handle) -> Self {
+    pub fn new(client: Client, state: Handle) -> Self {
         Self { client, state, turn: Mutex::default() }
     }
 

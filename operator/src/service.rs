@@ -80,7 +80,7 @@ impl Service {
     ) -> Self {
         let namespace = &settings.namespace;
         Self(Arc::new(Shared {
-            configurer: Configurer::new(client.clone(), settings, state.clone()),
+            configurer: Configurer::new(client.clone(), state.clone()),
             dashboard: Dashboard::new(state.clone()),
             accounting: Accounting::new(state.clone()),
             state,

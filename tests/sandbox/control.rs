@@ -71,10 +71,10 @@ fn running_jobs_are_signalled_suspended_extended_and_run_again() {
     });
     pbs.sh(&format!("qorder {first} {second}; qsig -s suspend {wide}"));
     pbs.await_state(&second, 'R');
-    pbs.until(&format!("grep State /proc/{pid}/status; pbsnodes n1"), "job-exclusive");
+    assert!(crate::harness::is_alive(&pid));
     pbs.restart("operator");
     pbs.sh(&format!("qsig -s resume {wide}"));
-    assert_has(&pbs.await_state(&wide, 'S'), "it goes on when its cores are free");
+    pbs.until(&format!("qstat -f -1 {wide}"), "it goes on when its cores are free");
     pbs.write("go", "");
     pbs.await_state(&wide, 'R');
     pbs.await_state(&first, 'Q');

@@ -63,6 +63,11 @@ impl Run {
         Self { status, peers: None, order: None, stored_course: 0, unconfirmed: Vec::new() }
     }
 
+    pub fn has_followed_course(&self) -> bool {
+        let is_done = |peer: &Peer| matches!(peer.state, RunState::Running { course, .. } if course == self.status.course);
+        self.peers.iter().flatten().all(is_done)
+    }
+
     pub fn element(&self) -> u32 {
         self.status.index.unwrap_or(0)
     }

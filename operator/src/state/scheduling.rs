@@ -124,7 +124,13 @@ impl State {
             let cause = format!("it gave way to job {for_job} of a higher queue");
             match how {
                 Preemption::Requeue => self.preempt(run, cause),
-                Preemption::Suspend => self.suspend(run, cause, true),
+                // One that `qsig` is suspending already stays so until it is told otherwise.
+                Preemption::Suspend => {
+                    match self.run(run).and_then(|run| run.status.suspension.clone()) {
+                        Some(earlier) => self.suspend(run, earlier.cause, earlier.wants_to_resume),
+                        None => self.suspend(run, cause, true),
+                    }
+                }
             }
         }
         resumes.into_iter().for_each(|run| self.resume(run));

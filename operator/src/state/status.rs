@@ -136,7 +136,9 @@ impl State {
         let suspensions: Option<Vec<_>> =
             job.runs.values().map(|run| run.status.suspension.as_ref()).collect();
         if let (Some([suspension, ..]), false) = (suspensions.as_deref(), is_exiting) {
-            let next = if suspension.wants_to_resume {
+            let next = if !job.runs.values().all(Run::has_followed_course) {
+                "its nodes have yet to confirm that it has stopped"
+            } else if suspension.wants_to_resume {
                 "it goes on when its cores are free"
             } else {
                 "qsig -s resume lets it go on"
