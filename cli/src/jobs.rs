@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use jiff::{Timestamp, tz::TimeZone};
-use pbs_crds::{Dialect, PbsQueue, Phase, QueueType};
+use pbs_crds::{Dialect, PbsQueue, Phase};
 use pbs_protocol::{Everything, JobQuery, JobView, QueueView, Selector};
 use pbs_syntax::{Duration, IndexSet, JobId, Refusal};
 
@@ -21,7 +21,7 @@ pub async fn queues(server: &Server) -> Result<(Vec<QueueView>, Vec<Refusal>), R
 }
 
 pub fn is_route(queue: &QueueView) -> bool {
-    queue.spec.queue_type == Some(QueueType::Route)
+    queue.spec.is_route()
 }
 
 /// The queues whose jobs `-e` leaves out; none unless `is_asked`.
@@ -101,7 +101,7 @@ pub fn session(job: &JobView) -> Option<i32> {
 }
 
 pub fn is_rerunnable(job: &JobView) -> bool {
-    job.options.rerunnable.unwrap_or(true) && !job.options.interactive
+    job.options.is_rerunnable()
 }
 
 pub fn estimated_start(job: &JobView) -> Option<Timestamp> {

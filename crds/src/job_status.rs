@@ -108,13 +108,13 @@ pub struct PbsJobStatus {
     /// How many times the job, or an element of the array, has been sent to nodes.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub attempts: u32,
-    /// How many of those attempts were ended after they had started, and queued again.
+    /// How many attempts were ended after they had started, and queued again.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub preemptions: u32,
     /// Nodes and slots, such as `n1/0-7+n2/0-7`. The script runs on the first.
     pub exec_host: Option<String>,
     /// The exit code; 256 plus the number of a fatal signal; or, as in Torque, -10 (memory),
-    /// -11 (walltime), -12 (CPU time), -4 (lost), or -1, -2, -8 and -9 (could not start).
+    /// -11 (walltime), -12 (CPU time), -4 (lost), or -1, -2, -8, -9 and -14 (could not start).
     pub exit_status: Option<i32>,
     /// What the job consumed. For an array, the elements' times added up and their highest memory.
     pub usage: Option<Usage>,
@@ -149,7 +149,7 @@ pub struct RunStatus {
     pub cancelled: Option<String>,
     /// Why it is being ended, if it is to be queued again.
     pub requeued: Option<String>,
-    /// Seconds between SIGTERM and SIGKILL that `qdel -W` asked for.
+    /// Seconds between SIGTERM and SIGKILL for its cancellation.
     pub kill_delay: Option<u32>,
     /// Counts the times that it has been suspended, resumed or given other limits.
     #[serde(default, skip_serializing_if = "crate::is_default")]

@@ -85,7 +85,7 @@ pub struct PbsNodeStatus {
     /// On a shared node, who holds its slots: jobs, pods, the system, or nobody.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cores_held: Option<String>,
-    /// The same for its memory.
+    /// On a shared node, who holds its memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_held: Option<String>,
     /// What the node's agent last reported.

@@ -130,6 +130,13 @@ pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
     lock.try_lock().map_err(|_| {
         io::Error::other("the node agent is still running here; uninstall the chart first")
     })?;
+    let undelivered = places.state_dir.join(spool::UNDELIVERED);
+    if fs::read_dir(&undelivered).is_ok_and(|mut jobs| jobs.next().is_some()) {
+        return Err(io::Error::other(format!(
+            "the jobs listed in {} have output that exists only on this host; save it, and empty that directory",
+            undelivered.display()
+        )));
+    }
     let is_live = |entry: &fs::DirEntry| matches!(record::read(&entry.path()), Ok(Some((_, state))) if !matches!(state, RunState::Ended(_)));
     match fs::read_dir(&runs)?.flatten().filter(is_live).count() {
         live @ 1.. if !kill_jobs => {

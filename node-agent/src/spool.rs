@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 const RUNS: &str = "runs";
 const GUEST_HOMES: &str = "guests";
-const UNDELIVERED: &str = "undelivered";
+pub const UNDELIVERED: &str = "undelivered";
 const KEPT_OUTPUT: &str = "output";
 
 pub struct Spool {

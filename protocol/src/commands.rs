@@ -33,7 +33,7 @@ pub struct Cancel {
     pub jobs: Option<Vec<JobId>>,
     /// Only these elements of each array.
     pub indices: Option<IndexSet>,
-    /// Seconds between SIGTERM and SIGKILL, for jobs that name none themselves.
+    /// Seconds between SIGTERM and SIGKILL, for jobs that name none themselves. An operator's beats theirs.
     #[serde(default)]
     pub kill_delay: Option<u32>,
     /// Added to the job's comment and mail.

@@ -92,16 +92,6 @@ impl Scheduler {
         self.count(id, (1, cores, at_work), now);
     }
 
-    /// Gives a run that was started early the id of the job that has since been created.
-    pub fn rename_run(&mut self, id: RunId, new_id: RunId) {
-        let Some(run) = self.runs.remove(&id) else { return };
-        for name in run.parts.keys() {
-            let tenants = self.site_mut(name).tenants.iter_mut();
-            tenants.filter(|tenant| tenant.run == id).for_each(|tenant| tenant.run = new_id);
-        }
-        self.runs.insert(new_id, run);
-    }
-
     /// Says that a run has been told to end. It is then no victim, and no other run is preempted
     /// for room that it will leave.
     pub fn run_is_ending(&mut self, id: RunId) {

@@ -65,11 +65,6 @@ pub struct Dependencies {
 }
 
 impl Dependencies {
-    /// Whether the job may have to wait for another.
-    pub fn can_hold(&self) -> bool {
-        self.releases_needed > 0 || self.list.iter().any(|other| other.relation == Relation::After)
-    }
-
     pub(crate) fn parse(text: &str) -> Result<Self, Refusal> {
         let mut all = Self::default();
         for clause in text.split(',').map(str::trim) {

@@ -77,14 +77,14 @@ pub struct JobOptions {
     /// Order within the queue, from -1024 to 1023, higher first (`qsub -p`). Defaults to 0.
     #[schemars(range(min = -1024, max = 1023))]
     pub priority: Option<i32>,
-    /// Account to charge, shown by `qstat -f` (`qsub -A`).
+    /// Account to charge, for shares, limits and reservations (`qsub -A`). Anyone may name any account.
     pub account: Option<String>,
     /// Project the job belongs to, shown by `qstat -f` (`qsub -P`).
     pub project: Option<String>,
     /// Set to false if the job must never be started a second time (`qsub -r n`).
     pub rerunnable: Option<bool>,
     /// Seconds between SIGTERM and SIGKILL when the job is ended (`qsub -K`). Defaults to the
-    /// queue's value, then the server's, then 2.
+    /// queue's value, then the server's, then 2. More than both that and 60 counts only for `qdel`.
     #[schemars(range(max = 3600))]
     pub kill_delay: Option<u32>,
     /// Primary group of the job, which must be one of the user's (`qsub -W group_list=`).

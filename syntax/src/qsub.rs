@@ -150,7 +150,10 @@ impl QsubArgs {
             ('j', "eo") => options.join = Some(Join::Eo),
             ('j', "n") => options.join = Some(Join::Separate),
             ('j', _) => return Err(bad("use oe, eo or n")),
-            ('k', _) => {
+            ('k', letters) => {
+                if letters.contains('d') {
+                    self.warnings.push("-k d: output goes straight to its destination only on a shared file system".to_owned());
+                }
                 options.keep = Some(read_keep(&value).ok_or_else(|| bad("use o, e, oe or n"))?)
             }
             ('r', "y" | "Y" | "n" | "N") => {
@@ -263,7 +266,7 @@ fn read_keep(letters: &str) -> Option<Keep> {
         return None;
     }
     Some(match (letters.contains('o'), letters.contains('e')) {
-        // OpenPBS's `d` asks for output straight at its destination, which is what always happens.
+        // OpenPBS's `d` asks for output straight at its destination, which happens wherever it can.
         _ if letters.contains('d') => Keep::Neither,
         (true, true) => Keep::Oe,
         (true, false) => Keep::O,

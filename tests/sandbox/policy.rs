@@ -117,7 +117,13 @@ fn jobs_are_steered_around_reservations_routed_and_held_to_limits() {
 
     let quick = json!({"resourcesMax": {"walltime": 600}, "fromRouteOnly": true, "needNodes": ["n2"], "maxUserRun": 1, "maxUserQueuable": 2});
     create(&pbs, "PbsQueue", "quick", quick);
-    create(&pbs, "PbsQueue", "any", json!({"queueType": "route", "routeDestinations": ["quick"]}));
+    create(
+        &pbs,
+        "PbsQueue",
+        "any",
+        json!({"queueType": "route", "routeDestinations": ["staff", "quick"]}),
+    );
+    create(&pbs, "PbsQueue", "staff", json!({"aclGroups": ["staff"]}));
     pbs.refuses("qsub -q quick job", 159, "only from route queues");
     pbs.refuses("qsub -q any -l walltime=601 job", 193, "queue quick max walltime");
     let [first, second, third] = [(); 3].map(|()| pbs.qsub("-q any", UNTIL_GATE));

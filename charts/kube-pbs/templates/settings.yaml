@@ -4,6 +4,8 @@ apiVersion: kube-pbs.io/v1alpha1
 kind: PbsServer
 metadata:
   name: pbs
+  # Without it, every node would join and no access list would hold.
+  annotations: {helm.sh/resource-policy: keep}
 spec: {{ toJson .Values.server }}
 {{- end }}
 {{- range $name, $spec := .Values.queues }}

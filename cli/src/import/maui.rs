@@ -154,7 +154,9 @@ impl Priority {
             let weight =
                 if attribute == "fair_share_weight" && !self.counts_usage { 0 } else { weight };
             site.set(Kind::Server, "", attribute, weight);
-            if attribute == "size_weight" && weight != 0 {
+            if attribute == "wait_weight" && weight != 0 {
+                site.note("QUEUETIMEWEIGHT counts each minute, and wait_weight each doubling of the expansion factor; try it with kube-pbs simulate");
+            } else if attribute == "size_weight" && weight != 0 {
                 site.note("PROCWEIGHT counts each core, and size_weight each doubling of cores; try it with kube-pbs simulate");
             } else if weight != 0 && given.iter().any(|own| *own != factor) {
                 site.note("users, groups and accounts have one fair_share_weight, so the largest is taken");

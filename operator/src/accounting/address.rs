@@ -42,7 +42,8 @@ impl Address {
         if config.get_user().is_none() {
             return Err("its URL must name a user".into());
         }
-        let mode = modes.last().map_or("prefer", |pair| &pair["sslmode=".len()..]);
+        let default = if authority.is_some() { "verify-ca" } else { "prefer" };
+        let mode = modes.last().map_or(default, |pair| &pair["sslmode=".len()..]);
         let (ssl_mode, verifier) = Verifier::of(mode, authority)?;
         config.ssl_mode(ssl_mode).keepalives_idle(KEEPALIVE);
 

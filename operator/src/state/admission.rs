@@ -99,6 +99,11 @@ impl State {
                 Some(queue) => self
                     .pass_on((&name, &queue.spec), &applicant, job.options.resources.clone())
                     .map_err(remark_for),
+                None if job.listed_queue().is_some() => {
+                    let cause =
+                        ErrorCode::UnknownQueue.because(format!("there is no queue {name}"));
+                    Ok(Entry::Routing(name, cause))
+                }
                 None => Ok(Entry::Queue(name, ResourceList::default())),
             },
             (Some(doubt), None) => Err(Remark::new(Reason::PolicyMissing, doubt)),

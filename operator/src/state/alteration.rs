@@ -100,6 +100,9 @@ impl State {
         options.not_before(job.created_at)?;
         if job.elements.queued.is_empty() {
             check_while_running(&changes)?;
+        } else if !job.runs.is_empty() && (changes.group.is_some() || changes.account.is_some()) {
+            return Err(ErrorCode::JobRunning
+                .because("the group and the account cannot change while elements run of"));
         }
         let (old, new) = (&old.request.limits, &terms.request.limits);
         let is_extension = !job.runs.is_empty()
@@ -221,7 +224,11 @@ impl State {
         let other = self.target(rights, other, None)?;
         self.require_live(&other)?;
         let places = [self.waiting_job(&other)?.place(), self.waiting_job(target)?.place()];
-        let times = [self.waiting_job(&other)?.eligible_at, self.waiting_job(target)?.eligible_at];
+        // Time spent held back earns no priority, and so none to pass on.
+        let since = |job: &Job| {
+            job.eligible_at.map(|at| if job.restraint().is_some() { self.now } else { at })
+        };
+        let times = [since(self.waiting_job(&other)?), since(self.waiting_job(target)?)];
         for ((uid, place), since) in [target.uid, other.uid].into_iter().zip(places).zip(times) {
             let job = self.job_mut(uid)?;
             job.amendments.place = Some(place.0).filter(|_| place != job.number);

@@ -67,8 +67,9 @@ impl State {
     ) -> Option<Refusal> {
         let runs = self.runs_of(target);
         let job = self.jobs.get_mut(&target.uid)?;
+        let ordered = request.kill_delay.filter(|_| rights.role >= Role::Operator);
         let (id, kill_delay) =
-            (job.id(), request.kill_delay.filter(|_| job.options.kill_delay.is_none()));
+            (job.id(), ordered.or(job.options.kill_delay).or(request.kill_delay));
         for run in &runs {
             job.runs.entry(run.attempt).and_modify(|run| run.status.kill_delay = kill_delay);
         }

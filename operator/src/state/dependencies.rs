@@ -267,7 +267,13 @@ impl State {
 
     /// Jobs that wait for each other would wait for ever. Only a job that is waited for can close a ring.
     fn ring_through(&self, job: &Job) -> Option<Remark> {
-        if !job.has_new_dependencies || self.naming(job).next().is_none() {
+        // A restart must not walk every chain again, and `qsub` can name only jobs that are older.
+        let stored = &job.stored.status;
+        let is_checked = stored.reason == Some(Reason::Dependency)
+            && stored.observed_generation == job.generation
+            && stored.amendments.options == job.amendments.options
+            || job.submission.is_some() && job.amendments.options.is_none();
+        if !job.has_new_dependencies || is_checked || self.naming(job).next().is_none() {
             return None;
         }
         let (mut seen, mut open) = (

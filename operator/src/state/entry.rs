@@ -1,6 +1,6 @@
 //! Which queue takes a job: the queues' switches, lists, defaults and limits, and routing.
 
-use pbs_crds::{JobType, PbsQueue, PbsQueueSpec};
+use pbs_crds::{JobType, PbsQueue, PbsQueueSpec, attributes::Acl};
 use pbs_syntax::{ArrayRequest, ErrorCode, JobOptions, NodeName, Refusal, Request, ResourceList};
 
 use super::{State, quotas::Party};
@@ -59,6 +59,18 @@ pub fn may_pass(refusal: &Refusal) -> bool {
     )
 }
 
+/// Only a node knows all of a user's groups, and routing cannot wait for one. So it goes by the
+/// job's own group, as in Torque.
+fn check_group((name, queue): Named, job: &Applicant) -> Result<(), Refusal> {
+    let group = job.submitter.group;
+    let is_admitted = Acl::new(&queue.acl_groups, queue.acl_group_enable).admits_user(group, None);
+    is_admitted.then_some(()).ok_or_else(|| {
+        ErrorCode::Unauthorized.because(format!(
+            "group ACL rejected the submitting user: group {group}, queue {name}; name another group with -W group_list"
+        ))
+    })
+}
+
 impl State {
     pub(super) fn entry_for(&self, job: &Applicant) -> Result<Entry, Refusal> {
         let asked =
@@ -75,6 +87,9 @@ impl State {
             return Err(ErrorCode::Unauthorized.because(format!(
                 "queue {name} takes jobs only from route queues; pick another from qstat -q"
             )));
+        }
+        if queue.1.is_route() {
+            check_group(queue, job)?;
         }
         let resources = self.check_entry(queue, job, &job.options.resources)?;
         self.pass_on(queue, job, resources)
@@ -121,6 +136,7 @@ impl State {
                         .because(format!("the way to queue {next} leads nowhere new")));
                 }
                 let next = (next.as_str(), self.queue_named(&next)?);
+                check_group(next, job)?;
                 self.route(next, job, self.check_entry(next, job, &resources)?, tried)
             };
             match attempt() {

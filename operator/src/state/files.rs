@@ -10,6 +10,16 @@ use super::{Caller, Connection, State, access::Rights, job::Job};
 pub type Reach = (NodeName, Option<Connection>);
 pub type Place = (Reach, JobFile);
 
+pub fn find_staging_host(
+    mut hosts: impl Iterator<Item = NodeName>,
+    name: &str,
+) -> Result<NodeName, Refusal> {
+    hosts.find(|host| host.answers_to(name)).ok_or_else(|| {
+        ErrorCode::UnknownNode
+            .because(format!("files can be staged only with a submit host, and {name} is none"))
+    })
+}
+
 impl State {
     fn reach(&self, name: &NodeName) -> Reach {
         let of_node = self.nodes.get(name).and_then(|node| node.connection.as_ref());
@@ -148,12 +158,8 @@ impl State {
         let context = self.context_of(job, run.status.index)?;
         let here = |file| (self.reach(node), file);
         let staged = |Staging { on_node, host, on_host }: &Staging| {
-            let mut hosts = self.staging_hosts(context.submit_host.as_ref()).chain([node.clone()]);
-            let host = hosts.find(|name| name.answers_to(host)).ok_or_else(|| {
-                ErrorCode::UnknownNode.because(format!(
-                    "files can be staged only with a submit host, and {host} is none"
-                ))
-            })?;
+            let hosts = self.staging_hosts(context.submit_host.as_ref()).chain([node.clone()]);
+            let host = find_staging_host(hosts, host)?;
             Ok((
                 here(JobFile::Staged(on_node.clone())),
                 (self.reach(&host), JobFile::Staged(on_host.clone())),

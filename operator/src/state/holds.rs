@@ -110,9 +110,10 @@ impl State {
         if was_held && !job.unheld().is_empty() {
             job.start_waiting_anew(now);
         }
-        if changes.contains(&(Hold::System, false)) && target.only.is_none() && job.queue.is_some()
-        {
-            // As in Torque, this overrides the job's dependencies.
+        // As in Torque, this overrides dependencies; but not if there was a hold to take off.
+        let overrides =
+            changes.contains(&(Hold::System, false)) && !before.contains_key(&Hold::System);
+        if overrides && target.only.is_none() && job.queue.is_some() {
             job.eligible_at.get_or_insert(now);
             job.obstacle = None;
         }

@@ -207,6 +207,14 @@ impl Job {
         match status.array {
             Some(elements) if is_current => job.elements = elements,
             earlier => {
+                // A hold on all that waited is on the job, whichever elements it has now.
+                let waited =
+                    earlier.as_ref().map_or(IndexSet::from_iter([0]), |array| array.queued.clone());
+                let all = job.indices();
+                let holds = job.amendments.holds.values_mut();
+                holds
+                    .filter(|held| held.intersection(&waited) == waited)
+                    .for_each(|held| *held = all.clone());
                 job.elements.queued = job.indices();
                 job.elements.cancelled =
                     earlier.unwrap_or_default().cancelled.intersection(&job.elements.queued);
@@ -218,6 +226,10 @@ impl Job {
         }
         if let Err(refusal) = result {
             job.drop_queued(None, Remark::new(Reason::Refused, refusal), now);
+        }
+        if job.ending.is_none() && job.live_elements().is_empty() {
+            let remark = Remark::new(Reason::Cancelled, "all its elements were deleted");
+            job.end_if_done(Ending { remark, exit_status: None, at: now });
         }
         job
     }

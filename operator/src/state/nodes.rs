@@ -117,6 +117,11 @@ impl NodeEntry {
     }
 }
 
+/// What a node says that it holds is booked number by number.
+fn is_plausible(slice: &Slice) -> bool {
+    slice.cores.len() <= 16_384 && slice.gpus.len() <= 1024 && slice.memory.len() <= 1024
+}
+
 pub fn deleted() -> Stop {
     Stop::new(Cause::Cancelled, "its PbsJob was deleted")
 }
@@ -305,7 +310,9 @@ impl State {
                     job.attempts = job.attempts.max(run.id.attempt);
                 }
             }
-            if let Some(slice) = run.slice.filter(|slice| is_live && slice.node == *name) {
+            if let Some(slice) =
+                run.slice.filter(|slice| is_live && slice.node == *name && is_plausible(slice))
+            {
                 self.hold(run.id, &slice);
             }
             self.run_changed(name, run.id, run.state);

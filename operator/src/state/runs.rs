@@ -16,6 +16,8 @@ use super::{
 };
 
 const DEFAULT_KILL_DELAY: u32 = 2;
+/// Otherwise `-K` would be a way to run on past a walltime, a reservation or a preemption.
+const LONGEST_OWN_KILL_DELAY: u32 = 60;
 const PROLOGUE_TRIES: u32 = 3;
 /// A job that brings nodes down must not go on to bring them all down.
 const MOST_LOSSES: u32 = 5;
@@ -256,11 +258,9 @@ impl State {
         let Some(terms) = &job.terms else { return };
 
         let queue = job.queue.as_ref().and_then(|name| self.queues.get(name));
-        let kill_delay = job
-            .options
-            .kill_delay
-            .or(queue.and_then(|queue| queue.spec.kill_delay))
-            .or(self.settings.kill_delay);
+        let usual = queue.and_then(|queue| queue.spec.kill_delay).or(self.settings.kill_delay);
+        let longest = usual.unwrap_or(0).max(LONGEST_OWN_KILL_DELAY);
+        let kill_delay = job.options.kill_delay.map(|own| own.min(longest)).or(usual);
         let terms = Arc::new(RunTerms {
             slices: status.nodes.iter().map(|placement| placement.slice.clone()).collect(),
             limits: terms.request.limits.clone(),

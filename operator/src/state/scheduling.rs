@@ -59,6 +59,10 @@ pub fn for_scheduler(
     }
 }
 
+fn most_runs(request: &pbs_syntax::Request) -> u64 {
+    (MOST_SLICES / request.node_count()).max(1)
+}
+
 impl Job {
     fn for_scheduler(&self) -> Option<pbs_scheduler::Job> {
         let since = (self.place().0, self.eligible_at.unwrap_or(self.created_at));
@@ -75,8 +79,7 @@ impl Job {
         let (terms, _) = self.terms.as_ref().zip(self.eligible_at)?;
         let limits =
             terms.array.iter().flat_map(|array| array.slot_limit.into_iter().chain(most_slots));
-        let room =
-            limits.map(u64::from).fold((MOST_SLICES / terms.request.node_count()).max(1), u64::min);
+        let room = limits.map(u64::from).fold(most_runs(&terms.request), u64::min);
         let free = self.unheld().len();
         (free > 0 && self.not_before.is_none() && self.stored.parked_until.is_none())
             .then(|| free.min(room.saturating_sub(self.runs.len() as u64)))
@@ -146,9 +149,7 @@ impl State {
         else {
             return Err(bad_state(if job.runs.is_empty() { "HELD" } else { "RUNNING" }));
         };
-        let room = (MOST_SLICES / described.request.node_count())
-            .max(1)
-            .saturating_sub(job.runs.len() as u64);
+        let room = most_runs(&described.request).saturating_sub(job.runs.len() as u64);
         for (started, index) in elements.iter().take(room as usize).enumerate() {
             let run = RunId { job: target.uid, attempt: self.job_mut(target.uid)?.attempts + 1 };
             match self.scheduler.start_now(run, &described, hosts, self.now) {
@@ -221,7 +222,7 @@ impl State {
 
     pub(super) fn apply_queue(&mut self, name: &str) {
         let queue = self.queues.get(name).map(|PbsQueue { spec, .. }| pbs_scheduler::Queue {
-            started: spec.started,
+            started: spec.started && !spec.is_route(),
             priority: spec.priority,
             caps: spec.caps,
             need_nodes: spec.need_nodes.clone(),

@@ -18,7 +18,7 @@ const REVIEWED: usize = 200;
 const LAZY_WRITES: usize = 5;
 /// Most `qsub` jobs start within this time, and then never need a write to say that they wait.
 const PATIENCE: SignedDuration = SignedDuration::from_secs(2);
-const MOST_WARNINGS: usize = 20;
+pub const MOST_WARNINGS: usize = 20;
 
 /// Reasons worked out for one state of the cluster. Like jobs wait for like reasons.
 pub struct Reasons<'a> {

@@ -16,13 +16,14 @@ use super::{
     access::Rights,
     admission::{self, NO_POLICY},
     entry::{Applicant, Entry, Submitter},
+    files::find_staging_host,
     job::{GUEST, Job},
     quotas::Party,
     scheduling::for_scheduler,
+    status::MOST_WARNINGS,
 };
 
 const LONGEST_ARGS: usize = 4096;
-const MOST_WARNINGS: usize = 20;
 
 pub struct Creation {
     /// It counts against the limits from now on.
@@ -98,17 +99,14 @@ impl State {
         self.check_parents(&self.namespace, &terms, |other| rights.owns(other))?;
         let not_before = options.not_before(self.now)?;
         options.execution_time = not_before.map(|time| time.to_string().as_str().into());
-        let mut staged = terms.stage_in.iter().chain(&terms.stage_out).map(|file| &file.host);
-        if let Some(host) =
-            staged.find(|name| !self.staging_hosts(host).any(|own| own.answers_to(name)))
-        {
-            return Err(ErrorCode::UnknownNode.because(format!(
-                "files can be staged only with a submit host, and {host} is none"
-            )));
+        for file in terms.stage_in.iter().chain(&terms.stage_out) {
+            find_staging_host(self.staging_hosts(host), &file.host)?;
         }
         self.check_budget(owner, options.size())?;
         let elements = terms.array.as_ref().map_or(1, |array| array.indices.len());
         self.abandon_submission(&name);
+        // Jobs that have only just come are ahead of this one, and count against the limits.
+        self.settle_touched();
         let primary_group = match caller {
             Caller::Local { group, .. } => group.as_deref(),
             Caller::Remote { .. } => None,
@@ -214,8 +212,6 @@ impl State {
         let is_plain = terms.array.is_none()
             && terms.dependencies == Default::default()
             && terms.request.node_count() <= 64;
-        // Jobs that have only just come are not with the scheduler yet, and are ahead of this one.
-        self.settle_touched();
         self.review_reservations();
         let job = for_scheduler(party, options, terms, (self.numbers.next, self.now));
         let slices = is_plain.then(|| self.scheduler.start_early(run, &job, self.now)).flatten();

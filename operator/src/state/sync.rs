@@ -194,6 +194,7 @@ impl State {
         for run in job.runs.values() {
             let id = RunId { job: uid, attempt: run.status.attempt };
             run.status.nodes.iter().for_each(|placement| self.hold(id, &placement.slice));
+            self.stopping.extend(run.status.cancelled.is_some().then_some((self.now, id)));
         }
         self.restoration.has_news = true;
         self.by_number.insert(job.number, uid);
@@ -202,7 +203,6 @@ impl State {
         self.jobs.insert(uid, job);
         self.describe_runs(uid);
         self.spec_changed(uid, is_cancelled);
-        // Counted at once, so that the next `qsub` sees it against the queue's limit.
         self.reindex(uid);
         self.link(uid);
     }

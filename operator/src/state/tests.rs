@@ -431,3 +431,47 @@ fn a_job_that_is_written_off_counts_against_no_limit() {
     assert_eq!(spare.orders(), ["prepare 2"]);
     assert_eq!(state.nodes[&"n1".into()].holds.len(), 1);
 }
+
+#[test]
+fn an_edit_neither_escapes_a_hold_nor_leaves_a_job_with_nothing_to_end_it() {
+    let edited = |before: Value, array: &str, change: &dyn Fn(&mut State)| {
+        let (mut state, mut job) = (operator(1), object(1, before));
+        state.observe(job.clone());
+        commit(&mut state, &mut job);
+        change(&mut state);
+        commit(&mut state, &mut job);
+        (job.spec.options.array, job.metadata.generation) = (Some(array.into()), Some(2));
+        bump(&mut job);
+        state.observe(job.clone());
+        commit(&mut state, &mut job)
+    };
+    let hold =
+        |state: &mut State| _ = control(state, 1, pbs_protocol::Action::Hold("o".parse().unwrap()));
+    assert_eq!(edited(json!({}), "1-2", &hold), Phase::Held);
+    let cancel =
+        |state: &mut State| state.cancel(Uuid::from_u128(1), Some(&"1".parse().unwrap()), "");
+    assert_eq!(edited(json!({"array": "1-2"}), "1", &cancel), Phase::Cancelled);
+}
+
+#[test]
+fn taking_a_system_hold_off_leaves_the_dependencies() {
+    let (mut state, mut job) = (operator(1), object(1, json!({"depend": "afterok:absent"})));
+    state.observe(job.clone());
+    commit(&mut state, &mut job);
+    let manager = Caller::Remote {
+        claims: from_value(json!({"role": "manager"})).unwrap(),
+        since: state.now,
+    };
+    let (hold, release) = (pbs_protocol::Action::Hold, pbs_protocol::Action::Release);
+    for (action, phase) in
+        [(hold as fn(_) -> _, Phase::Held), (release, Phase::Held), (release, Phase::Queued)]
+    {
+        let (jobs, action) =
+            (vec![state.jobs[&Uuid::from_u128(1)].id()], action("s".parse().unwrap()));
+        state.control_jobs(
+            &manager,
+            &pbs_protocol::Control { token: Uuid::new_v4(), jobs, indices: None, action },
+        );
+        assert_eq!(commit(&mut state, &mut job), phase);
+    }
+}

@@ -168,12 +168,11 @@ fn an_early_start_keeps_to_the_limits_and_passes_nobody() {
     let mut rig = Rig::easy(1);
     let caps = Caps { max_user_run: Some(1), ..Caps::default() };
     rig.scheduler.set_queue("q", Some(Queue { started: true, caps, ..Queue::default() }));
-    let [token, stored] = [98, 99].map(|number| run_of(JobNumber(number)));
+    let token = run_of(JobNumber(98));
     let slices = rig.scheduler.start_early(token, &job(""), at(0)).unwrap();
-    rig.scheduler.rename_run(token, stored);
     assert_eq!(rig.scheduler.start_early(token, &job(""), at(0)), None);
     let wide = rig.submit(job_of("bob", "q", "ncpus=8"));
     assert_eq!(rig.scheduler.start_early(token, &job_of("cy", "q", ""), at(0)), None);
-    rig.scheduler.release(stored, &slices[0].node, at(0));
+    rig.scheduler.release(token, &slices[0].node, at(0));
     assert_eq!(rig.cycle(), [wide]);
 }
