@@ -18,7 +18,7 @@ use pbs_protocol::{
     AGENT_ACCOUNT, CALLER_HEADER, GROUP_HEADER, OPERATOR_NAME, SESSION_HEADER, SUBMIT_HOST_ACCOUNT,
 };
 use pbs_syntax::NodeName;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 use tonic::{Code, Status, metadata::MetadataMap};
 
 use crate::{effects::call, state::Caller};
@@ -30,6 +30,8 @@ const TRUSTED_FOR: Duration = Duration::from_secs(60);
 pub const OUTSIDE_TRUSTED_FOR: Duration = Duration::from_secs(5);
 /// How long a session may wait to be presented. It allows for clocks that disagree.
 const SESSION_LIFE: Duration = Duration::from_secs(300);
+/// Each takes a connection to the API server, and all nodes come to a new leader at once.
+const REVIEWS_AT_ONCE: usize = 32;
 
 /// What secrets were lately found to stand for.
 struct Recent<T>(Mutex<HashMap<String, (T, Instant)>>);
@@ -52,7 +54,10 @@ impl<T: Clone> Recent<T> {
         }
         let found = find_out.await?;
         let mut known = self.0.lock().await;
-        known.retain(|_, (_, since)| since.elapsed() < TRUSTED_FOR);
+        // Only before the table would grow, or each of thousands of nodes would pay for all the others.
+        if known.len() == known.capacity() {
+            known.retain(|_, (_, since)| since.elapsed() < TRUSTED_FOR);
+        }
         known.insert(secret.to_owned(), (found.clone(), Instant::now()));
         Ok(found)
     }
@@ -62,6 +67,7 @@ pub struct Authenticator {
     client: Client,
     /// What the user names of the service accounts in the operator's namespace start with.
     accounts: String,
+    reviews: Semaphore,
     nodes: Recent<NodeName>,
     sessions: Recent<Caller>,
 }
@@ -88,6 +94,7 @@ impl Authenticator {
         Self {
             client,
             accounts,
+            reviews: Semaphore::new(REVIEWS_AT_ONCE),
             nodes: Recent(Mutex::default()),
             sessions: Recent(Mutex::default()),
         }
@@ -132,6 +139,7 @@ impl Authenticator {
             token: Some(token.to_owned()),
             audiences: Some(vec![OPERATOR_NAME.to_owned()]),
         };
+        let _turn = self.reviews.acquire().await;
         let review = TokenReview { spec, ..TokenReview::default() };
         let review =
             call(Api::all(self.client.clone()).create(&PostParams::default(), &review)).await;

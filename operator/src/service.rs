@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures::{
-    StreamExt,
+    StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 use kube::{Api, Client, ResourceExt, api::PostParams};
@@ -48,6 +48,8 @@ use crate::{
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const AGENT_PATIENCE: Duration = Duration::from_secs(60);
 const CREATES_AT_ONCE: usize = 16;
+/// A long list is made as it is read, so that it neither holds up scheduling nor doubles the memory.
+const DESCRIBED_AT_ONCE: usize = 1024;
 /// On one connection: a copy of files for each of a node's jobs, and its users' commands.
 const MOST_CALLS: u32 = 4096;
 
@@ -281,17 +283,27 @@ impl Commands for Service {
     }
 
     async fn jobs(&self, request: Request<JobQuery>) -> Reply<Self::JobsStream> {
-        let (matches, caller, query) = self
+        let (picked, caller, query) = self
             .ask(request, |state, caller, query| {
-                (state.query_jobs(caller, &query), caller.clone(), query)
+                (state.pick_jobs(caller, &query), caller.clone(), query)
             })
             .await?;
-        let recall = self.0.accounting.recall(caller, query);
-        let views = stream::iter(matches).flat_map(move |found| match found {
-            Ok(found) => stream::iter(found.into_views().map(Ok)).boxed(),
-            Err(refusal) => recall(refusal),
+        let recall = self.0.accounting.recall(caller.clone(), query.clone());
+        let (state, asked) = (self.0.state.clone(), Arc::new((caller, query)));
+        let batches =
+            stream::iter(picked).chunks(DESCRIBED_AT_ONCE).then(move |batch| {
+                let (state, asked) = (state.clone(), asked.clone());
+                async move {
+                    state.ask(move |state| state.describe_jobs(&asked.0, &asked.1, batch)).await
+                }
+            });
+        let matches =
+            batches.map_ok(|batch| stream::iter(batch).map(Ok::<_, Status>)).try_flatten();
+        let views = matches.map_ok(move |found| match found {
+            Ok(found) => stream::iter(found.into_views().map(Ok).map(Ok::<_, Status>)).boxed(),
+            Err(refusal) => recall(refusal).map(Ok).boxed(),
         });
-        Ok(Response::new(views.map(Ok).boxed()))
+        Ok(Response::new(views.try_flatten().boxed()))
     }
 
     async fn queues(&self, request: Request<Everything>) -> Reply<Self::QueuesStream> {

@@ -24,6 +24,11 @@ pub const RENEW_AFTER: Duration = Duration::from_secs(30 * 86_400);
 
 pub type BoxError = Box<dyn Error + Send + Sync>;
 
+/// `ring` is many times slower with the default, P-384, and all nodes shake hands with a new leader.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 pub struct Authority(Issuer<'static, KeyPair>);
 
 impl Authority {
@@ -31,7 +36,7 @@ impl Authority {
         let named =
             |name: &str| ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() };
         let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
-        let fresh = [("ca.key".to_owned(), KeyPair::generate()?.serialize_pem())];
+        let fresh = [("ca.key".to_owned(), new_key()?.serialize_pem())];
         let fresh = Secret {
             metadata: named(SECRET),
             string_data: Some(fresh.into()),
@@ -75,7 +80,7 @@ impl Authority {
 
     /// A certificate for a key that never leaves this process.
     pub fn issue(&self) -> Result<Identity, rcgen::Error> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let mut params = CertificateParams::new([OPERATOR_NAME.to_owned()])?;
         params.not_before = (SystemTime::now() - DAY).into();
         params.not_after = (SystemTime::now() + 3 * RENEW_AFTER).into();

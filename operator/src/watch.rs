@@ -39,7 +39,8 @@ const CATCH_UP: Duration = Duration::from_secs(1);
 
 pub enum Change<K> {
     /// Everything there is, at the start and after the watch has fallen behind.
-    Listed(Vec<K>),
+    /// In boxes, so that each one's memory is free for what is made of it.
+    Listed(Vec<Box<K>>),
     Applied(K),
     Deleted(K),
 }
@@ -145,18 +146,18 @@ impl Watches {
         self.follow(move |change: Change<K>| {
             let (present, mut gone) = match change {
                 Change::Listed(objects) => (objects, std::mem::take(&mut known)),
-                Change::Applied(object) => (vec![object], BTreeSet::new()),
+                Change::Applied(object) => (vec![Box::new(object)], BTreeSet::new()),
                 Change::Deleted(object) => {
                     (Vec::new(), known.take(&key_of(&object)).into_iter().collect())
                 }
             };
             for object in &present {
-                gone.remove(&key_of(object));
-                known.insert(key_of(object));
+                gone.remove(&key_of(&**object));
+                known.insert(key_of(&**object));
             }
             move |state: &mut State| {
                 gone.into_iter().for_each(|name| set(state, name, None));
-                present.into_iter().for_each(|object| set(state, key_of(&object), Some(object)));
+                present.into_iter().for_each(|object| set(state, key_of(&*object), Some(*object)));
             }
         });
     }
@@ -176,10 +177,10 @@ impl Watches {
             loop {
                 match tokio::select! { Some(change) = changes.next() => change, _ = is_feeding.changed() => break } {
                     Change::Listed(objects) => {
-                        kept = objects.into_iter().map(|object| (key_of(&object), object)).collect();
+                        kept = objects.into_iter().map(|object| (key_of(&*object), object)).collect();
                         listed.take().map(|listed| listed.send(()));
                     }
-                    Change::Applied(object) => _ = kept.insert(key_of(&object), object),
+                    Change::Applied(object) => _ = kept.insert(key_of(&object), Box::new(object)),
                     Change::Deleted(object) => {
                         kept.remove(&key_of(&object));
                         if object.name_any() == marker {
@@ -223,7 +224,7 @@ fn changes<K: Watched>(client: &Client) -> impl futures::Stream<Item = Change<K>
                 None
             }
             Event::InitApply(object) => {
-                list.extend(readable(object));
+                list.extend(readable(object).map(Box::new));
                 None
             }
         })

@@ -110,6 +110,9 @@ pub struct JobQuery {
     /// Work out the [`Outlook`] of the jobs that wait.
     #[serde(default)]
     pub outlook: bool,
+    /// Of a job that is no array, only the id, name, owner, queue, phase and usage are wanted.
+    #[serde(default)]
+    pub brief: bool,
 }
 
 /// A job or an array element as it stands now, which may be ahead of the API server.
@@ -120,10 +123,12 @@ pub struct JobView {
     pub created_at: Timestamp,
     /// With directives and defaults applied, and without the script.
     pub options: JobOptions,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub submission: Option<Submission>,
     pub status: PbsJobStatus,
     pub node_count: u64,
     pub cores: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub session: Option<i32>,
     /// The group that limits and fair share count the job under.
     #[serde(default)]

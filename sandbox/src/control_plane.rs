@@ -58,7 +58,7 @@ impl ControlPlane {
             .iter()
             .map(|(user, group)| format!("{},{user},{user},{group}\n", tokens[user]))
             .collect();
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         fs::write(layout.private("tokens.csv"), table)?;
         fs::write(layout.private("accounts.key"), key.serialize_pem())?;
         fs::write(layout.private("accounts.pub"), key.public_key_pem())?;
@@ -118,7 +118,7 @@ impl ControlPlane {
         // A loopback address cannot be the endpoint of the `kubernetes` Service.
         server.args(address.ip().is_loopback().then_some("--endpoint-reconciler-type=none"));
         // It shares its cores with the jobs, so it trades memory for time spent collecting garbage.
-        server.env("GOGC", "400");
+        server.env("GOGC", "400").env("GOMEMLIMIT", "8GiB");
         processes.start(layout, "kube-apiserver", server)?;
 
         let this = Self { layout: layout.clone(), address, tokens };

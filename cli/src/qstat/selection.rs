@@ -30,6 +30,7 @@ pub async fn find(args: &Args, server: &Server, chosen: Option<Dialect>) -> Resu
         full: args.lists_attributes() || args.extended && chosen != Some(Dialect::OpenPbs),
         history: wants_history && chosen == Some(Dialect::OpenPbs),
         outlook: args.estimates,
+        brief: !(args.lists_attributes() || args.extended || args.is_wide() || args.percent),
     };
     let (site, mut listed, routes) = tokio::try_join!(
         Site::ask(server, chosen),

@@ -22,21 +22,27 @@ pub const MOST_WARNINGS: usize = 20;
 
 /// Reasons worked out for one state of the cluster. Like jobs wait for like reasons.
 pub struct Reasons<'a> {
+    is_asked: bool,
     with_amounts: bool,
     pub forecast: Forecast<'a>,
 }
 
 impl<'a> Reasons<'a> {
     pub fn for_status(state: &'a State) -> Self {
-        Self { with_amounts: false, forecast: state.scheduler.forecast(state.now) }
+        Self { is_asked: true, with_amounts: false, forecast: state.scheduler.forecast(state.now) }
     }
 
     pub fn for_caller(state: &'a State) -> Self {
         Self { with_amounts: true, ..Self::for_status(state) }
     }
 
+    /// For when only the phase is wanted, which for a plain job the scheduler has no say in.
+    pub fn unasked(state: &'a State) -> Self {
+        Self { is_asked: false, ..Self::for_status(state) }
+    }
+
     fn of(&mut self, job: &Job) -> Option<Remark> {
-        let wait = self.forecast.reason(job.number)?;
+        let wait = self.is_asked.then(|| self.forecast.reason(job.number))??;
         let reason = match wait {
             Wait::SchedulingOff => Reason::SchedulingOff,
             Wait::QueueMissing { .. } => Reason::NoQueue,
@@ -98,7 +104,7 @@ impl State {
         job.obstacle.clone().or_else(|| job.restraint()).or_else(frozen).or_else(|| reasons.of(job))
     }
 
-    fn standing(&self, job: &Job, reasons: &mut Reasons) -> (Phase, Option<Remark>) {
+    pub(super) fn standing(&self, job: &Job, reasons: &mut Reasons) -> (Phase, Option<Remark>) {
         if let Some(ending) = &job.ending {
             return (ending.phase(), Some(ending.remark.clone()));
         }

@@ -1,6 +1,6 @@
 //! The statuses of nodes, queues and the server. Nothing depends on them, so they are written sparingly.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Bound};
 
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -21,10 +21,19 @@ use super::{
 const COUNTS_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
 const NEWS_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
 const MOST_PER_TICK: usize = 20;
+/// On a large cluster some counts have always changed, and jobs need the API server more.
+const MOST_COUNTS_PER_TICK: usize = 5;
+/// So that a tick takes no longer with more nodes. 5,000 are gone through in five seconds.
+const NODES_PER_TICK: usize = 250;
+const REMEMBERED_FOR: SignedDuration = SignedDuration::from_hours(1);
 
-/// When each object was last written, by kind and name.
 #[derive(Default)]
-pub struct Summaries(HashMap<(&'static str, String), Timestamp>);
+pub struct Summaries {
+    /// When each object was last written, by kind and name.
+    written: HashMap<(&'static str, String), Timestamp>,
+    /// Where the next tick goes on among the nodes.
+    next_node: Option<NodeName>,
+}
 
 impl State {
     pub(super) fn node_status(&self, name: &NodeName, node: &NodeEntry) -> PbsNodeStatus {
@@ -196,7 +205,9 @@ impl State {
                 Effect::ReservationStatus(object.name_any(), status),
             ));
         }
-        for (name, node) in &self.nodes {
+        let from = self.summaries.next_node.take().map_or(Bound::Unbounded, Bound::Included);
+        let mut nodes = self.nodes.range((from, Bound::Unbounded));
+        for (name, node) in nodes.by_ref().take(NODES_PER_TICK) {
             let is_dedicated = self.sharing.is_possible && node.is_expected() && !node.is_shared;
             let is_tainted =
                 |machine: &Machine| machine.taints.iter().any(|taint| taint.key == DEDICATED_TAINT);
@@ -231,13 +242,22 @@ impl State {
             }
         }
 
-        let (now, written) = (self.now, &mut self.summaries.0);
-        written.retain(|_, at| now < *at + COUNTS_INTERVAL);
+        self.summaries.next_node = nodes.next().map(|(name, _)| name.clone());
+
+        let (now, written) = (self.now, &mut self.summaries.written);
+        let long_ago = now - REMEMBERED_FOR;
+        written.retain(|_, at| *at > long_ago);
         changes.retain(|(key, is_news, _)| {
-            written.get(key).is_none_or(|at| *is_news && now >= *at + NEWS_INTERVAL)
+            let interval = if *is_news { NEWS_INTERVAL } else { COUNTS_INTERVAL };
+            written.get(key).is_none_or(|at| now >= *at + interval)
         });
-        changes.sort_by_key(|(_, is_news, _)| !is_news);
-        for (key, _, effect) in changes.into_iter().take(MOST_PER_TICK) {
+        changes.sort_by_cached_key(|(key, is_news, _)| {
+            (!is_news, key.0 == "node", written.get(key).copied())
+        });
+        let news = changes.iter().filter(|(_, is_news, _)| *is_news).count();
+        for (key, _, effect) in
+            changes.into_iter().take(MOST_PER_TICK.min(news + MOST_COUNTS_PER_TICK))
+        {
             written.insert(key, now);
             self.effects.push(effect);
         }

@@ -138,7 +138,8 @@ impl State {
     }
 
     /// Takes in a complete list. A job that is missing may only be newer than the list, so it is looked up.
-    pub fn observe_all(&mut self, mut objects: Vec<PbsJob>) {
+    pub fn observe_all(&mut self, objects: Vec<impl Into<Box<PbsJob>>>) {
+        let mut objects: Vec<Box<PbsJob>> = objects.into_iter().map(Into::into).collect();
         // A store that has been put back shows first as a list.
         self.restoration.has_news = true;
         let known = objects
@@ -159,8 +160,9 @@ impl State {
             self.writes_in_flight += 1;
             self.effects.push(Effect::Refetch(job.key.clone()));
         }
-        objects.sort_by_key(|object| (object.creation_timestamp(), version_of(object)));
-        objects.into_iter().for_each(|object| self.observe(object));
+        self.jobs.reserve(objects.len().saturating_sub(self.jobs.len()));
+        objects.sort_by_cached_key(|object| (object.creation_timestamp(), version_of(object)));
+        objects.into_iter().for_each(|object| self.observe(*object));
     }
 
     fn number_of(object: &PbsJob) -> Option<pbs_syntax::JobNumber> {

@@ -6,16 +6,26 @@ use jiff::SignedDuration;
 use pbs_crds::{PbsJobStatus, PbsQueue, Phase};
 use pbs_protocol::{Answer, JobQuery, JobView, NodeView, Outlook, QueueView, Selector};
 use pbs_syntax::{ErrorCode, Hold, IndexSet, JobId, JobOptions, Part, Usage, exec_host};
+use uuid::Uuid;
 
 use super::{
     Caller, State,
     access::Rights,
     job::{Job, Remark},
+    runs::Run,
     status::{Reasons, element_phase},
 };
 
 /// How long a finished job stays in the plain table, unless its queue or the server says otherwise.
 const LISTED_SECONDS: u32 = 300;
+
+/// A job that a query has picked, and that has yet to be described.
+pub struct Picked {
+    uid: Uuid,
+    id: JobId,
+    /// Worked out for all at once, since it takes a plan of the whole queue.
+    outlook: Option<Box<Outlook>>,
+}
 
 /// A job that matched a query. An array's elements are made from it outside the owning task.
 pub struct Match {
@@ -122,6 +132,10 @@ impl State {
     }
 
     pub fn query_jobs(&self, caller: &Caller, query: &JobQuery) -> Vec<Answer<Match>> {
+        self.describe_jobs(caller, query, self.pick_jobs(caller, query))
+    }
+
+    pub fn pick_jobs(&self, caller: &Caller, query: &JobQuery) -> Vec<Answer<Picked>> {
         let rights = match self.authorise(caller) {
             Ok(rights) => rights,
             Err(refusal) => return vec![Err(refusal)],
@@ -174,14 +188,86 @@ impl State {
         let mut found = query.selectors.iter().flat_map(select).collect::<Vec<_>>();
         found.retain(|found| !matches!(found, Ok((job, _)) if !query.owners.is_empty() && !query.owners.iter().any(|owner| owner == job.owner())));
 
-        let mut reasons = Reasons::for_caller(self);
-        let describe =
-            |found: Answer<(&Job, Option<u32>)>| match found? {
-                (job, _) if !rights.may_list(job) => Err(ErrorCode::Unauthorized
+        let mut forecast = self.scheduler.forecast(self.now);
+        let pick = |found: Answer<(&Job, Option<u32>)>| {
+            let (job, index) = found?;
+            let outlook = query.outlook.then(|| forecast.outlook(job.number)).flatten().map(
+                |pbs_scheduler::Outlook { estimated_start, is_reserved, position, priority }| {
+                    Box::new(Outlook { estimated_start, is_reserved, position, priority })
+                },
+            );
+            Ok(Picked { uid: job.key.uid, id: job.id_of(index), outlook })
+        };
+        found.into_iter().map(pick).collect()
+    }
+
+    /// The jobs as they are now. One that has gone since it was picked is missed only if it was named.
+    pub fn describe_jobs(
+        &self,
+        caller: &Caller,
+        query: &JobQuery,
+        picked: Vec<Answer<Picked>>,
+    ) -> Vec<Answer<Match>> {
+        let rights = match self.authorise(caller) {
+            Ok(rights) => rights,
+            Err(refusal) => return vec![Err(refusal)],
+        };
+        let is_listing = query
+            .selectors
+            .iter()
+            .any(|selector| matches!(selector, Selector::All | Selector::Queue(_)));
+        let (mut reasons, mut no_reasons) = (Reasons::for_caller(self), Reasons::unasked(self));
+        let describe = |picked: Answer<Picked>| {
+            let Picked { uid, id, outlook } = picked?;
+            match self.jobs.get(&uid) {
+                None if is_listing => Ok(None),
+                None => Err(ErrorCode::UnknownJob.because(id.to_string())),
+                Some(job) if !rights.may_list(job) => Err(ErrorCode::Unauthorized
                     .because(format!("operation not permitted {}", job.id()))),
-                (job, index) => Ok(self.describe(job, index, query, &rights, &mut reasons)),
-            };
-        found.into_iter().map(describe).collect()
+                Some(job) if query.brief && !job.is_array() => {
+                    Ok(Some(self.sketch(job, &mut no_reasons)))
+                }
+                Some(job) => {
+                    let mut found = self.describe(job, id.index(), query, &rights, &mut reasons);
+                    found.whole.outlook = outlook.map(|outlook| *outlook);
+                    Ok(Some(found))
+                }
+            }
+        };
+        let mut matches = Vec::with_capacity(picked.len());
+        matches.extend(picked.into_iter().map(describe).filter_map(Result::transpose));
+        matches
+    }
+
+    /// See [`JobQuery::brief`].
+    fn sketch(&self, job: &Job, reasons: &mut Reasons) -> Match {
+        let name = job.amendments.shown_name.as_ref().or(job.options.job_name.as_ref());
+        let live = job.runs.values().next().map(|run| self.progress_of(run).1);
+        let whole = JobView {
+            id: job.id(),
+            owner: job.owner().to_owned(),
+            created_at: job.created_at,
+            options: JobOptions { job_name: name.cloned(), ..JobOptions::default() },
+            submission: None,
+            status: PbsJobStatus {
+                phase: Some(self.standing(job, reasons).0),
+                queue: job.queue.as_ref().or(job.options.queue.as_ref()).cloned(),
+                usage: live.or(job.usage),
+                ..PbsJobStatus::default()
+            },
+            node_count: 0,
+            cores: 0,
+            session: None,
+            group: String::new(),
+            holds: Default::default(),
+            outlook: None,
+        };
+        Match { whole, indices: None, progress: HashMap::new(), waiting: None }
+    }
+
+    fn progress_of(&self, run: &Run) -> (i32, Usage) {
+        let (session, usage) = run.progress().unwrap_or_default();
+        (session, Usage { walltime: run.status.elapsed(self.now), ..usage })
     }
 
     fn describe(
@@ -196,10 +282,7 @@ impl State {
         status.conditions.clear();
         // They are in the options already, where the variables can be hidden.
         status.amendments.options = None;
-        let live = |run: &super::runs::Run| {
-            let (session, usage) = run.progress().unwrap_or_default();
-            (run.element(), (session, Usage { walltime: run.status.elapsed(self.now), ..usage }))
-        };
+        let live = |run: &Run| (run.element(), self.progress_of(run));
         let progress: HashMap<_, _> = job.runs.values().map(live).collect();
         let (session, usage) = progress.get(&0).copied().filter(|_| !job.is_array()).unzip();
         status.usage = usage.or(status.usage);
@@ -245,19 +328,7 @@ impl State {
                 session,
                 group: job.group().to_owned(),
                 holds: job.holds_on(None),
-                outlook: query.outlook.then(|| reasons.forecast.outlook(job.number)).flatten().map(
-                    |pbs_scheduler::Outlook {
-                         estimated_start,
-                         is_reserved,
-                         position,
-                         priority,
-                     }| Outlook {
-                        estimated_start,
-                        is_reserved,
-                        position,
-                        priority,
-                    },
-                ),
+                outlook: None,
             },
         }
     }
