@@ -1,18 +1,27 @@
-//! `cargo xtask bench`: kube-pbs and tuned Slurm, side by side in one run; then `sharing`.
+//! `cargo xtask bench`: kube-pbs and its peers, side by side in one run.
 //!
-//! Both get one node declared as 64 cores, the same ordinary user and the same scripts. They run
-//! in mount and network namespaces of their own, so the user and Slurm's ports exist nowhere else.
+//! Each part has a sandbox of its own, in mount and network namespaces of its own, so the
+//! benchmark's user and the peers' ports exist nowhere else.
 
-mod measures;
+mod array;
+mod cluster;
+mod hyperqueue;
+mod idle;
+mod jobs;
+mod queue;
+mod scale;
 mod sharing;
+mod sheet;
 mod slurm;
+mod system;
 mod tasks;
 
-use std::{env, fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
+use std::{env, fs, os::unix::fs::PermissionsExt, process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 
-use self::measures::System;
+use self::{sheet::Sheet, system::System};
 use crate::shell::{self, cargo};
 
 const CORES: u32 = 64;
@@ -26,110 +35,116 @@ const ENTER: &str = "
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The parts to run
-    #[arg(default_values = ["slurm", "sharing"])]
+    /// The parts to run [default: all]
     parts: Vec<Part>,
     /// How often each measure is taken; the median counts
     #[arg(long, default_value_t = 3)]
     rounds: usize,
-    /// Take only those measures beside Slurm whose name has these words
-    #[arg(long, default_value = "")]
-    only: String,
-    /// Set once the namespaces and the sandbox are there
+    /// Take only the measures whose name has these words; may be repeated
+    #[arg(long)]
+    only: Vec<String>,
+    /// Divide the numbers of jobs and nodes by this, to try the benchmark itself
+    #[arg(long, default_value_t = 1)]
+    shrink: usize,
+    /// Measure the programs as they were last built
+    #[arg(long)]
+    no_build: bool,
+    /// The part whose namespaces and sandbox are there
     #[arg(long, hide = true)]
-    inside: bool,
+    inside: Option<Part>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
-    Slurm,
+    /// Latencies and rates, beside Slurm, HyperQueue and xargs
+    #[value(alias = "slurm")]
+    Jobs,
+    /// Commands over 1,000 and 10,000 waiting jobs, beside Slurm and bare API writes
+    Queue,
+    /// An array of 100,000
+    Array,
+    /// What an idle cluster uses
+    Idle,
+    /// 50 simulated nodes and 1,000 jobs
+    Small,
+    /// 500 and 10,000
+    Medium,
+    /// 5,000 and 100,000
+    Large,
+    /// On a real kubelet, beside pods and Kubernetes' Jobs
     Sharing,
+    /// The scheduler alone
+    Scheduler,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    if options.inside {
-        let directory = env::current_dir()?;
-        let ours = System {
-            submit: which::which("qsub")?,
-            array_option: "-t",
-            without_login_shell: &["--"],
-            slots: &["-l", "nodes=1:ppn=4", "-d", "."],
-            on_every_slot: "pbsdsh",
-            on_one_slot: "pbsdsh -n 0",
-            start_mpi: "mpiexec.hydra",
-            unfinished: "qstat -Q | awk 'NR > 2 && $6 + $7 > 0'".to_owned(),
-            env: Vec::new(),
-            home: directory.join("home"),
-        };
-        return options.parts.iter().try_for_each(|part| match part {
-            Part::Slurm => compare(options.rounds, &options.only, &ours, &directory),
-            Part::Sharing => sharing::compare(options.rounds, &ours),
-        });
+    if let Some(part) = options.inside {
+        return measure(part, options);
     }
     ensure!(
         shell::is_root(),
         "the benchmark needs root, for cgroups and for its own user and network"
     );
-    shell::run(&mut cargo(&["build", "--release"]))?;
-    let (binary, slurm) = (shell::binary("release")?, slurm::install()?);
-    for part in &options.parts {
-        let (name, nodes) = match part {
-            Part::Slurm => ("slurm", format!("--cores={CORES}")),
-            Part::Sharing => ("sharing", "--kubelet".to_owned()),
-        };
-        let sandbox = ["sandbox", "--nodes=1", &nodes, "--"];
-        // Whatever must be downloaded is, while there is a network.
-        shell::run(Command::new(&binary).args(sandbox).arg("true"))?;
-
-        let directory = tempfile::tempdir()?;
-        fs::set_permissions(&directory, fs::Permissions::from_mode(0o755))?;
-        let mut command = Command::new("unshare");
-        command
-            .args(["--mount", "--net", "sh", "-ec", ENTER])
-            .arg(directory.path())
-            .args([&slurm, &binary]);
-        command.args(sandbox).arg(env::current_exe()?);
-        shell::run(command.args([
-            "bench",
-            "--inside",
-            name,
-            &format!("--rounds={}", options.rounds),
-            &format!("--only={}", options.only),
-        ]))?;
+    if !options.no_build {
+        shell::run(&mut cargo(&["build", "--release", "-p", "kube-pbs", "-p", "pbs-swarm"]))?;
     }
-    Ok(())
-}
-
-fn compare(rounds: usize, only: &str, ours: &System, directory: &Path) -> Result<()> {
-    let (_daemons, slurm) = slurm::start(directory)?;
-    println!("| Measure | kube-pbs | Slurm, tuned | Ratio |\n| --- | --- | --- | --- |");
-    for measure in
-        measures::ALL.iter().chain(&tasks::ALL).filter(|measure| measure.name.contains(only))
-    {
-        let mut samples = [Vec::new(), Vec::new()];
-        for _ in 0..rounds {
-            for (system, samples) in [ours, &slurm].into_iter().zip(&mut samples) {
-                samples.extend((measure.take)(system)?);
-            }
+    let mut failed = Vec::new();
+    for &part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
+        let name = part.to_possible_value().map(|value| value.get_name().to_owned());
+        let (name, since) = (name.unwrap_or_default(), Instant::now());
+        println!("\n## {name}\n");
+        if let Err(error) = enter(part, &name) {
+            eprintln!("{error:#}");
+            failed.push(name);
         }
-        let [ours, theirs] = samples.map(median);
-        let ratio = if measure.unit == "ms" { theirs / ours } else { ours / theirs };
-        println!(
-            "| {} | {ours:.1} {unit} | {theirs:.1} {unit} | {ratio:.1} |",
-            measure.name,
-            unit = measure.unit
-        );
+        println!("\nThat took {} s.", since.elapsed().as_secs());
     }
-    let limit =
-        (0..rounds).map(|_| measures::login_shell_limit(ours)).collect::<Result<Vec<_>>>()?;
-    println!(
-        "\nxargs alone runs {:.1} scripts a second through a login bash.",
-        median(limit.concat())
-    );
+    ensure!(failed.is_empty(), "these parts failed: {}", failed.join(", "));
     Ok(())
 }
 
-fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
+/// Runs this program again with the same options, inside the part's namespaces and sandbox.
+fn enter(part: Part, name: &str) -> Result<()> {
+    let nodes = match part {
+        Part::Scheduler => {
+            return shell::run(&mut cargo(&["bench", "--quiet", "-p", "pbs-scheduler"]));
+        }
+        Part::Sharing => "--kubelet".to_owned(),
+        _ => format!("--cores={CORES}"),
+    };
+    let (binary, slurm) = (shell::binary("release")?, slurm::install()?);
+    let sandbox = ["sandbox", "--nodes=1", &nodes, "--"];
+    // Whatever must be downloaded is, while there is a network.
+    let kind = if part == Part::Sharing { "kubelet" } else { "plain" };
+    let tried = shell::target_directory()?.join(format!("bench-{kind}-sandbox-has-run"));
+    if fs::metadata(&tried).and_then(|tried| tried.modified()).ok() < binary.metadata()?.modified().ok() {
+        shell::run(Command::new(&binary).args(sandbox).arg("true"))?;
+        fs::write(tried, "")?;
+    }
+    if part == Part::Jobs {
+        hyperqueue::install()?;
+    }
+
+    let directory = tempfile::tempdir()?;
+    fs::set_permissions(&directory, fs::Permissions::from_mode(0o755))?;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "--net", "sh", "-ec", ENTER]).arg(directory.path());
+    command.args([&slurm, &binary]).args(sandbox).arg(env::current_exe()?);
+    shell::run(command.args(env::args_os().skip(1)).args(["--inside", name]))
+}
+
+fn measure(part: Part, options: &Options) -> Result<()> {
+    let (sheet, ours) = (Sheet::begin(options), System::ours()?);
+    match part {
+        Part::Jobs => jobs::measure(&sheet, &ours),
+        Part::Queue => queue::measure(&sheet, &ours),
+        Part::Array => array::measure(&sheet, &ours),
+        Part::Idle => idle::measure(&sheet, &ours),
+        Part::Small => scale::measure(&sheet, &ours, 50),
+        Part::Medium => scale::measure(&sheet, &ours, sheet.size(500)),
+        Part::Large => scale::measure(&sheet, &ours, sheet.size(5000)),
+        Part::Sharing => sharing::measure(&sheet, &ours),
+        Part::Scheduler => Ok(()),
+    }?;
+    sheet.end()
 }

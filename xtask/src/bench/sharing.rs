@@ -1,103 +1,125 @@
-//! What sharing a node with pods costs a job. Run in a sandbox of one real kubelet.
+//! Jobs beside pods, and beside Kubernetes' own Jobs. Run in a sandbox of one real kubelet.
 
-use std::{fs, process::Command, time::Duration};
+use std::{fs, path::Path};
 
 use anyhow::Result;
+use serde_json::{Value, json};
 
 use super::{
     USER,
-    measures::{System, start_delay, wait},
-    median,
+    cluster::{sh, until},
+    sheet::{A_SECOND, MS, SECONDS, Sheet},
+    system::{Interface, System, Workplace},
 };
-use crate::shell;
 
 const NOISY_PODS: usize = 4;
-const COLD_STARTS: usize = 7;
-const WARM_STARTS: usize = 50;
+const INDEXED_PODS: usize = 30;
 const BALLAST: &str = "kubectl get pods --namespace kube-pbs -l app.kubernetes.io/component=ballast --no-headers 2> /dev/null || true";
 
-fn sh(script: &str) -> Result<String> {
-    shell::output(Command::new("sh").args(["-ec", script]))
-}
-
-fn until(script: &str, is_done: impl Fn(&str) -> bool) -> Result<()> {
-    wait(Duration::from_millis(500), || Ok(is_done(&sh(script)?)))
-}
-
 fn set_mode(mode: &str) -> Result<()> {
-    let template = format!(r#"{{"name": "{mode}", "mode": "{mode}"}}"#);
-    sh(&format!(
-        r#"kubectl patch pbsserver pbs --type=merge --patch '{{"spec": {{"nodeTemplates": [{template}]}}}}'"#
-    ))?;
+    let patch = json!({"spec": {"nodeTemplates": [{"name": mode, "mode": mode}]}});
+    sh(&format!("kubectl patch pbsserver pbs --type=merge --patch '{patch}'"))?;
     until("kubectl get pbsnode n1 -o jsonpath={.status.template}", |template| template == mode)
 }
 
-fn start_noisy_pods() -> Result<()> {
-    let list = |entry: fn(&str) -> String| ["usr", "bin", "lib", "lib64"].map(entry).join(",");
-    let volumes =
-        list(|path| format!(r#"{{"name": "{path}", "hostPath": {{"path": "/{path}"}}}}"#));
-    let mounts = list(|path| format!(r#"{{"name": "{path}", "mountPath": "/{path}"}}"#));
+/// A pod that runs the script with the host's programs. Its image is on the node already.
+fn pod_spec(script: &str, home: &Path) -> Value {
+    let paths = ["/usr", "/bin", "/lib", "/lib64", &home.to_string_lossy()].map(str::to_owned);
+    let (volumes, mounts): (Vec<_>, Vec<_>) = (0..)
+        .zip(paths)
+        .map(|(number, path)| {
+            let name = format!("host{number}");
+            (json!({"name": name, "hostPath": {"path": path}}), json!({"name": name, "mountPath": path}))
+        })
+        .unzip();
     let image = concat!("localhost/kube-pbs:", env!("CARGO_PKG_VERSION"));
-    let container = format!(
-        r#"{{"name": "spin", "image": "{image}", "command": ["/bin/sh", "-c", "while :; do :; done"], "volumeMounts": [{mounts}]}}"#
-    );
-    for number in 0..NOISY_PODS {
-        sh(&format!(
-            r#"kubectl run noisy{number} --image={image} --overrides='{{"spec": {{"volumes": [{volumes}], "containers": [{container}]}}}}'"#
-        ))?;
-    }
-    sh("kubectl wait --for=condition=Ready pods --all --timeout=60s").map(drop)
+    let container = json!({"name": "job", "image": image, "command": ["/bin/sh", "-c", script], "volumeMounts": mounts});
+    json!({"restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "volumes": volumes, "containers": [container]})
+}
+
+fn apply(api_version: &str, kind: &str, spec: &Value) -> Result<()> {
+    let metadata = json!({"name": format!("bench{}", fastrand::u32(..))});
+    let object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
+    fs::write("object.json", object.to_string())?;
+    sh("kubectl apply --filename object.json").map(drop)
+}
+
+fn apply_job(system: &System, place: &Workplace, pods: usize) -> Result<()> {
+    let template = json!({"spec": pod_spec(&place.read("job"), &system.home)});
+    let spec = json!({"completionMode": "Indexed", "completions": pods, "parallelism": pods, "template": template});
+    apply("batch/v1", "Job", &spec)
+}
+
+fn await_jobs() -> Result<()> {
+    sh("kubectl wait --for=condition=Complete jobs --all --timeout=120s").map(drop)
+}
+
+fn kubernetes_start(system: &System) -> Result<f64> {
+    let place = system.workplace("date +%s%N > $here/started")?;
+    place.start_delay(|| apply_job(system, &place, 1))
 }
 
 /// Seconds that a job on one core takes for a fixed amount of work, by its own clock.
-fn crunch(system: &System) -> Result<f64> {
-    let work = "start=$(date +%s%N); head -c 1500000000 /dev/zero | md5sum; echo $(($(date +%s%N) - start))";
-    let directory =
-        system.workplace(|directory| format!("{work} > {}/took", directory.display()))?;
-    system.submit(&directory, &["-W", "block=true"])?;
-    Ok(fs::read_to_string(directory.path().join("took"))?.trim().parse::<f64>()? / 1e9)
+fn crunch(system: &System) -> Result<Vec<f64>> {
+    let place = system.workplace(
+        "start=$(date +%s%N); head -c 1500000000 /dev/zero | md5sum; echo $(($(date +%s%N) - start)) > $here/took",
+    )?;
+    system.submit(&place, &["-W", "block=true"])?;
+    Ok(vec![place.read("took").trim().parse::<f64>()? / 1e9])
 }
 
-pub fn compare(rounds: usize, system: &System) -> Result<()> {
+pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
     sh(&format!(
         "on-node n1 'echo bench:x:{USER}:{USER}::{}:/bin/bash >> /etc/passwd' < /dev/null",
-        system.home.display()
+        ours.home.display()
     ))?;
-    let warm_start = || {
-        (0..=WARM_STARTS).map(|_| start_delay(system)).skip(1).collect::<Result<_>>().map(median)
-    };
-    let cold_start = |_| until(BALLAST, str::is_empty).and_then(|()| start_delay(system));
+    let cold = || until(BALLAST, str::is_empty).and_then(|()| ours.start_delays(1));
+    sheet.compare("Submit to start, a shared node with no ballast yet", MS, &[("kube-pbs", &cold)]);
+    let warm = |interface, count: usize| Ok(ours.through(interface).start_delays(count + 1)?.split_off(1));
+    let jobs = || (0..3).map(|_| kubernetes_start(ours).and_then(|delay| await_jobs().map(|()| delay))).collect();
+    sheet.compare(
+        "Submit to start, a shared node",
+        MS,
+        &[
+            ("socket", &|| warm(Interface::Local, 35)),
+            ("manifest", &|| warm(Interface::Manifest, 3)),
+            ("a Kubernetes Job", &jobs),
+        ],
+    );
+    let pods = sheet.size(INDEXED_PODS);
+    let array = |place: &Workplace| ours.submit(place, &["-t", &format!("1-{pods}")]).map(drop);
+    let indexed = |place: &Workplace| apply_job(ours, place, pods).and_then(|()| await_jobs());
+    sheet.compare_once(
+        &format!("An array of {pods}, a shared node"),
+        A_SECOND,
+        &[
+            ("kube-pbs", &|| ours.start_delay().and_then(|_| ours.rate(pods, array))),
+            ("an indexed Job", &|| ours.rate(pods, indexed)),
+        ],
+    );
+    sh("kubectl delete jobs --all")?;
 
-    let cold = (0..COLD_STARTS).map(cold_start).collect::<Result<_>>().map(median)?;
-    let warm = warm_start()?;
-    set_mode("dedicated")?;
-    let dedicated = warm_start()?;
-    set_mode("shared")?;
     // A real cluster has its control plane on other machines, so it is kept off the job's core.
     sh(
         "cd $KUBE_PBS_SANDBOX/private; for pid in etcd kube-apiserver kube-scheduler kube-controller-manager; do taskset -apc 0 $(cat $pid.pid); done",
     )?;
-    // By turns, since the machine's own speed drifts by as much as the difference.
-    let (mut alone, mut fenced) = (Vec::new(), Vec::new());
-    for _ in 0..3 * rounds {
+    let alone = || {
+        set_mode("shared")?;
         sh("kubectl delete pods --all --grace-period=1")?;
-        alone.push(crunch(system)?);
-        start_noisy_pods()?;
-        fenced.push(crunch(system)?);
-    }
-    let (alone, fenced) = (median(alone), median(fenced));
+        crunch(ours)
+    };
+    let fenced = || {
+        let spinning = pod_spec("while :; do :; done", &ours.home);
+        (0..NOISY_PODS).try_for_each(|_| apply("v1", "Pod", &spinning))?;
+        sh("kubectl wait --for=condition=Ready pods --all --timeout=60s")?;
+        crunch(ours)
+    };
     // A dedicated node has no fence, and its taint leaves the pods that are there.
-    set_mode("dedicated")?;
-    let unfenced = (0..rounds).map(|_| crunch(system)).collect::<Result<_>>().map(median)?;
-
-    let slowdown =
-        |seconds: f64| format!("{seconds:.2} s, {:+.1}%", 100.0 * (seconds / alone - 1.0));
-    println!("\n| On a real kubelet | |\n| --- | --- |");
-    println!("| CPU-bound job, alone | {alone:.2} s |");
-    println!("| beside {NOISY_PODS} spinning pods | {} |", slowdown(fenced));
-    println!("| the same with no fence | {} |", slowdown(unfenced));
-    println!("| Submit to start, first job on a cold shared node | {cold:.0} ms |");
-    println!("| later jobs | {warm:.1} ms |");
-    println!("| on a dedicated node | {dedicated:.1} ms |");
+    let unfenced = || set_mode("dedicated").and_then(|()| crunch(ours));
+    sheet.compare(
+        "A job that hashes 1.5 GB",
+        SECONDS,
+        &[("alone", &alone), ("beside four spinning pods", &fenced), ("the same with no fence", &unfenced)],
+    );
     Ok(())
 }

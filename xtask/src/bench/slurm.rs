@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Child, Command},
     time::Duration,
 };
@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use super::{
     CORES,
-    measures::{System, wait},
+    sheet::wait, system::System,
 };
 use crate::shell;
 
@@ -30,8 +30,9 @@ pub fn install() -> Result<PathBuf> {
     )
 }
 
-/// Starts the Slurm that is mounted at `directory/slurm`.
-pub fn start(directory: &Path) -> Result<(Daemons, System)> {
+/// Starts the Slurm that is mounted at `slurm` in the working directory, for the same user as `ours`.
+pub fn start(ours: &System) -> Result<(Daemons, System)> {
+    let directory = &std::env::current_dir()?;
     let (here, config) = (directory.display(), directory.join("slurm.conf"));
     let find = |program| {
         Ok::<_, anyhow::Error>(which::which_in(
@@ -52,7 +53,7 @@ pub fn start(directory: &Path) -> Result<(Daemons, System)> {
             "ClusterName=bench\nSlurmctldHost=localhost\nSlurmUser=root\nAuthInfo=socket={here}/munge.socket\n\
              PluginDir={libraries}/slurm-wlm\nStateSaveLocation={here}/state\nSlurmdSpoolDir={here}/spool\n\
              SlurmctldPidFile={here}/slurmctld.pid\nSlurmdPidFile={here}/slurmd.pid\nMailProg=/bin/true\n\
-             SlurmctldDebug=error\nSlurmdDebug=error\nMpiDefault=none\n\
+             SlurmctldDebug=error\nSlurmdDebug=error\nMpiDefault=none\nMaxJobCount=100000\n\
              SelectType=select/cons_tres\nSelectTypeParameters=CR_Core\nTaskPlugin=task/none\n\
              ProctrackType=proctrack/linuxproc\nSlurmdParameters=config_overrides\n\
              SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,default_queue_depth=1000\n\
@@ -103,18 +104,19 @@ pub fn start(directory: &Path) -> Result<(Daemons, System)> {
         Ok(command("sinfo", &["--noheader", "--format=%T"])?.output()?.stdout == b"idle\n")
     })?;
 
-    let unfinished = format!("{} --noheader", find("squeue".into())?.display());
     let system = System {
         submit: find("sbatch".into())?,
         array_option: "--array",
-        without_login_shell: &[],
+        hold_option: "--hold",
+        after_option: "--dependency=afterok:",
+        cores_option: "--ntasks=",
         slots: &["--ntasks=4"],
         on_every_slot: "srun",
         on_one_slot: "srun --ntasks=1",
         start_mpi: "srun --mpi=pmi2",
-        unfinished,
+        unfinished: "squeue --noheader",
         env: env.clone(),
-        home: directory.join("home"),
+        ..ours.clone()
     };
     Ok((daemons, system))
 }

@@ -1,25 +1,26 @@
 //! Starting tasks from inside a job. The job's script holds the stopwatch.
 
-use std::{fs, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::measures::{Measure, System, wait};
+use super::{sheet::{MS, Sheet, Unit, wait}, system::System};
 
-const SAMPLES: usize = 10;
-const STREAMED_MB: u32 = 200;
+const SAMPLES: usize = 5;
+const STREAMED_MB: u32 = 100;
 const PROGRAM: &str = "#include <mpi.h>
 int main(void) { int size; MPI_Init(0, 0); MPI_Comm_size(MPI_COMM_WORLD, &size); MPI_Finalize(); return size != 4; }";
 
-pub const ALL: [Measure; 3] = [
-    Measure {
-        name: "In a job: a task on each of 4 slots",
-        unit: "ms",
-        take: |system| time(system, SAMPLES, "", &format!("{} /bin/true", system.on_every_slot)),
-    },
-    Measure { name: "In a job: 4 MPI ranks, start to end", unit: "ms", take: mpi },
-    Measure { name: "In a job: a task's output", unit: "MB a second", take: stream },
-];
+pub fn measure(sheet: &Sheet, ours: &System, slurm: &System) {
+    let compare = |name, unit, take: fn(&System) -> Result<Vec<f64>>| {
+        sheet.compare(name, unit, &[("kube-pbs", &|| take(ours)), ("Slurm", &|| take(slurm))])
+    };
+    compare("In a job: a task on each of 4 slots", MS, |system| {
+        time(system, SAMPLES, "", &format!("{} /bin/true", system.on_every_slot))
+    });
+    compare("In a job: 4 MPI ranks, start to end", MS, mpi);
+    compare("In a job: a task's output", Unit::Rate("MB a second"), stream);
+}
 
 fn mpi(system: &System) -> Result<Vec<f64>> {
     let (usr, triple) = (system.home.with_file_name("slurm/usr"), "$(gcc -dumpmachine)");
@@ -45,20 +46,17 @@ fn stream(system: &System) -> Result<Vec<f64>> {
 
 /// The milliseconds that each run of `command` takes.
 fn time(system: &System, samples: usize, prepare: &str, command: &str) -> Result<Vec<f64>> {
-    let directory = system.workplace(|_| {
-        format!(
+    let place = system.workplace(&format!(
             "set -e; exec 2> errors; trap 'touch done' EXIT\n{prepare}
              for _ in $(seq {samples}); do since=$(date +%s%N); {command}; echo $(($(date +%s%N) - since)) >> times; done"
-        )
-    })?;
-    system.submit(&directory, system.slots)?;
-    wait(Duration::from_millis(100), || Ok(directory.path().join("done").exists()))?;
+        ))?;
+    system.submit(&place, system.slots)?;
+    wait(Duration::from_millis(100), || Ok(place.path().join("done").exists()))?;
     system.await_idle()?;
-    let read = |name| fs::read_to_string(directory.path().join(name)).unwrap_or_default();
-    let times = read("times")
+    let times = place.read("times")
         .lines()
         .map(|nanos| Ok(nanos.parse::<f64>()? / 1e6))
         .collect::<Result<Vec<_>>>()?;
-    ensure!(times.len() == samples, "{command} failed: {}", read("errors"));
+    ensure!(times.len() == samples, "{command} failed: {}", place.read("errors"));
     Ok(times)
 }
