@@ -86,14 +86,16 @@ impl Agent {
                     self.note(id, RunState::Ended(outcome))
                 }
                 _ = readings.tick() => {
-                    // It stands for the usage that supervisors report.
+                    // Supervisors report their usage less often than this.
                     for run in self.runs.values() {
                         reports.send(Report::Run(run.id, run.state.clone()))?;
                     }
                     Some(Report::Readings(Readings::default()))
                 }
             };
-            report.map(|report| reports.send(report)).transpose()?;
+            if let Some(report) = report {
+                reports.send(report)?;
+            }
         }
     }
 

@@ -29,9 +29,7 @@ pub async fn measure(count: usize) -> Result<()> {
 
     // What `qdel` leaves.
     let (time, comment) = ("2030-01-01T00:00:00Z", "deleted at the request of someone");
-    let condition = |kind, status| {
-        json!({"type": kind, "status": status, "reason": "Cancelled", "message": comment, "lastTransitionTime": time})
-    };
+    let condition = |kind, status| json!({"type": kind, "status": status, "reason": "Cancelled", "message": comment, "lastTransitionTime": time});
     let status = json!({
         "observedGeneration": 1, "id": "1.pbs", "phase": "Cancelled", "reason": "Cancelled", "comment": comment,
         "conditions": [condition("Ready", "False"), condition("Stalled", "True")],

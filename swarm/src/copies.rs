@@ -67,7 +67,8 @@ fn renumber(object: &mut Value, number: u64, is_varied: bool) -> Result<String> 
     *note = json!(submission.to_string());
     if is_varied {
         object["spec"]["user"] = json!(format!("user{}", number % USERS));
-        object["spec"]["resources"]["walltime"] = json!(format!("{}:00:00", 1 + number % WALLTIMES));
+        object["spec"]["resources"]["walltime"] =
+            json!(format!("{}:00:00", 1 + number % WALLTIMES));
     }
     Ok(format!("pbsjobs/{}/{name}", crate::NAMESPACE))
 }

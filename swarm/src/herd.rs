@@ -72,7 +72,11 @@ async fn enrol(client: &Client, name: String) -> Result<String> {
 
 /// Ends the oldest jobs, `at_once` at first and then one for each that starts. Returns the seconds
 /// until as many have started.
-async fn turn(running: &mut mpsc::UnboundedReceiver<Started>, jobs: usize, at_once: usize) -> Result<f64> {
+async fn turn(
+    running: &mut mpsc::UnboundedReceiver<Started>,
+    jobs: usize,
+    at_once: usize,
+) -> Result<f64> {
     let (since, full) = (Instant::now(), running.len());
     let mut ended = 0;
     while ended < jobs || running.len() < full {

@@ -1,11 +1,6 @@
 //! The sandbox as its manager sees it: the operator's process, and what is in the store.
 
-use std::{
-    env, fs,
-    path::PathBuf,
-    process::Command,
-    time::Duration,
-};
+use std::{env, fs, path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
@@ -78,7 +73,8 @@ pub fn cpu_seconds_of(pid: &str) -> Result<f64> {
 
 /// Saves the one `qsub` job in this phase as the file `original.json`, once there is one.
 pub fn choose_original(phase: &str) -> Result<()> {
-    let list = format!("kubectl get pbsjobs -n kube-pbs -o name --field-selector status.phase={phase}");
+    let list =
+        format!("kubectl get pbsjobs -n kube-pbs -o name --field-selector status.phase={phase}");
     until(&list, |names| !names.is_empty())?;
     sh(&format!(
         "kubectl get -n kube-pbs -o json --show-managed-fields $({list} | head -n 1) > original.json"
@@ -92,14 +88,17 @@ pub fn copy_jobs(first: usize, count: usize, options: &str) -> Result<()> {
     let last = format!("namespaces/kube-pbs/pbsjobs/qsub-{:032}", first + count - 1);
     // With this version the answer comes from its cache.
     until(
-        &format!("kubectl get --raw '/apis/kube-pbs.io/v1alpha1/{last}?resourceVersion=0' 2>&1 || true"),
+        &format!(
+            "kubectl get --raw '/apis/kube-pbs.io/v1alpha1/{last}?resourceVersion=0' 2>&1 || true"
+        ),
         |answer| answer.starts_with('{'),
     )
 }
 
 /// Seconds for this many creations, status writes and deletions. The operator must be stopped.
 pub fn bare_writes(count: usize) -> Result<[f64; 3]> {
-    let times: Result<Vec<_>, _> = sh(&format!("$swarm bare {count}"))?.lines().map(str::parse).collect();
+    let times: Result<Vec<_>, _> =
+        sh(&format!("$swarm bare {count}"))?.lines().map(str::parse).collect();
     times?.try_into().ok().context("three times were expected")
 }
 

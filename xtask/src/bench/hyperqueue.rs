@@ -38,7 +38,12 @@ pub fn install() -> Result<()> {
     if !pip.exists() {
         shell::run(Command::new("python3").args(["-m", "venv"]).arg(tools()?))?;
     }
-    shell::run(Command::new(pip).args(["install", "--quiet", "--disable-pip-version-check", PACKAGE]))
+    shell::run(Command::new(pip).args([
+        "install",
+        "--quiet",
+        "--disable-pip-version-check",
+        PACKAGE,
+    ]))
 }
 
 pub fn rate(system: &System, count: usize) -> Result<Vec<f64>> {
@@ -46,6 +51,10 @@ pub fn rate(system: &System, count: usize) -> Result<Vec<f64>> {
     let mut python = Command::new(tools()?.join("bin/python"));
     python.args(["-c", PROGRAM, &CORES.to_string(), &count.to_string()]);
     let output = python.current_dir(place.path()).output()?;
-    ensure!(place.marks() == count, "HyperQueue failed: {}", String::from_utf8_lossy(&output.stderr));
+    ensure!(
+        place.marks() == count,
+        "HyperQueue failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(vec![count as f64 / String::from_utf8(output.stdout)?.trim().parse::<f64>()?])
 }

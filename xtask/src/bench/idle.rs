@@ -19,9 +19,11 @@ fn processes(roles: &[&str]) -> Result<Vec<String>> {
     let network = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
     let is_meant = |pid: &String| {
         let words = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        network(pid) == network("self") && words.split('\0').nth(1).is_some_and(|role| roles.contains(&role))
+        network(pid) == network("self")
+            && words.split('\0').nth(1).is_some_and(|role| roles.contains(&role))
     };
-    let names = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let names =
+        fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
     Ok(names.filter(is_meant).collect())
 }
 

@@ -48,13 +48,15 @@ fn latencies(sheet: &Sheet, ours: &System, slurm: &System) {
             ("manifest", &|| starts(Interface::Manifest, 5)),
         ],
     );
-    let refill = |system: &System| gaps(system, |_| Some(format!("{}{CORES}", system.cores_option)));
+    let refill =
+        |system: &System| gaps(system, |_| Some(format!("{}{CORES}", system.cores_option)));
     sheet.compare(
         "Freed cores refilled",
         MS,
         &[("kube-pbs", &|| refill(ours)), ("Slurm", &|| refill(slurm))],
     );
-    let chain = |system: &System| gaps(system, |last| Some(format!("{}{}", system.after_option, last?)));
+    let chain =
+        |system: &System| gaps(system, |last| Some(format!("{}{}", system.after_option, last?)));
     sheet.compare(
         "The next job of a chain started",
         MS,
@@ -77,8 +79,8 @@ fn spread_starts(system: &System) -> Result<Vec<f64>> {
 /// a time. `option` is given the id of the job before.
 fn gaps(system: &System, option: impl Fn(Option<&str>) -> Option<String>) -> Result<Vec<f64>> {
     const LENGTH: usize = 5;
-    let place =
-        system.workplace("until [ -e $here/go ]; do sleep 0.01; done; date +%s%N >> $here/times")?;
+    let place = system
+        .workplace("until [ -e $here/go ]; do sleep 0.01; done; date +%s%N >> $here/times")?;
     let mut last = None;
     for _ in 0..LENGTH {
         last = Some(system.submit(&place, option(last.as_deref()).as_deref().as_slice())?);
@@ -140,7 +142,8 @@ fn separate_jobs(sheet: &Sheet, ours: &System, slurm: &System) -> Result<()> {
     if !sheet.wants(name) {
         return Ok(());
     }
-    let rate = |system: &System, count| system.rate(count, |place| system.submit_many(place, count));
+    let rate =
+        |system: &System, count| system.rate(count, |place| system.submit_many(place, count));
     // With no operator, each job is created, given one status and deleted.
     let bare = || {
         let times = cluster::without_operator(|| cluster::bare_writes(2 * count))?;
@@ -162,7 +165,9 @@ fn separate_jobs(sheet: &Sheet, ours: &System, slurm: &System) -> Result<()> {
         &[
             ("socket", &|| rate(ours, count)),
             ("Slurm", &|| rate(slurm, count)),
-            ("kubeconfig, a fifth as many", &|| rate(&ours.through(Interface::Kubeconfig), count.div_ceil(5))),
+            ("kubeconfig, a fifth as many", &|| {
+                rate(&ours.through(Interface::Kubeconfig), count.div_ceil(5))
+            }),
             ("manifests, half as many", &|| rate(&ours.through(Interface::Manifest), count / 2)),
         ],
     );

@@ -117,7 +117,9 @@ fn enter(part: Part, name: &str) -> Result<()> {
     // Whatever must be downloaded is, while there is a network.
     let kind = if part == Part::Sharing { "kubelet" } else { "plain" };
     let tried = shell::target_directory()?.join(format!("bench-{kind}-sandbox-has-run"));
-    if fs::metadata(&tried).and_then(|tried| tried.modified()).ok() < binary.metadata()?.modified().ok() {
+    if fs::metadata(&tried).and_then(|tried| tried.modified()).ok()
+        < binary.metadata()?.modified().ok()
+    {
         shell::run(Command::new(&binary).args(sandbox).arg("true"))?;
         fs::write(tried, "")?;
     }

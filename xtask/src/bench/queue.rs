@@ -31,7 +31,11 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
     sheet.compare(
         "qsub calls in a loop",
         A_SECOND,
-        &[("socket", &|| hold(ours)), ("sbatch", &|| hold(&slurm)), ("kubeconfig", &|| hold(&remote))],
+        &[
+            ("socket", &|| hold(ours)),
+            ("sbatch", &|| hold(&slurm)),
+            ("kubeconfig", &|| hold(&remote)),
+        ],
     );
     sh("kubectl delete --raw /apis/kube-pbs.io/v1alpha1/namespaces/kube-pbs/pbsjobs > /dev/null")?;
     ours.submit(&place, &[ours.hold_option])?;
@@ -44,7 +48,8 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
         if ["qstat", "qstat -f"].iter().any(|name| sheet.wants(&format!("{name} over {size}"))) {
             let missing = size - slurm.sh("squeue --noheader")?.lines().count();
             let job = place.path().join("job");
-            slurm.sh(&format!("seq {missing} | xargs -P 4 -n 1 sbatch --hold {}", job.display()))?;
+            slurm
+                .sh(&format!("seq {missing} | xargs -P 4 -n 1 sbatch --hold {}", job.display()))?;
         }
         cluster::await_quiet()?;
         listings(sheet, ours, &slurm, size);
@@ -100,7 +105,11 @@ fn changes(sheet: &Sheet, ours: &System, count: usize) -> Result<()> {
         milliseconds(|| ours.sh(&format!("{words} {ids}")).map(drop))
     };
     for words in ["qrls", "qhold", "qalter -l walltime=60"] {
-        sheet.compare_once(&format!("{words} of {count} jobs"), MS, &[("socket", &|| change(words))]);
+        sheet.compare_once(
+            &format!("{words} of {count} jobs"),
+            MS,
+            &[("socket", &|| change(words))],
+        );
     }
     let name = format!("qdel of {count} jobs");
     if sheet.wants(&name) {
@@ -123,7 +132,9 @@ fn manifests(sheet: &Sheet, place: &Workplace, count: usize) -> Result<()> {
             let has_all = |ids: &str| ids.lines().count() == count;
             if is_answered { cluster::until("qselect -s H", has_all) } else { Ok(()) }
         });
-        sh("kubectl delete --raw /apis/kube-pbs.io/v1alpha1/namespaces/default/pbsjobs > /dev/null")?;
+        sh(
+            "kubectl delete --raw /apis/kube-pbs.io/v1alpha1/namespaces/default/pbsjobs > /dev/null",
+        )?;
         took
     };
     sheet.compare_once(

@@ -32,7 +32,8 @@ impl Drop for Swarm {
 impl Swarm {
     fn start() -> Result<Self> {
         let mut command = Command::new(cluster::swarm()?);
-        let mut child = command.arg("agents").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut child =
+            command.arg("agents").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
         Ok(Self(child, RefCell::new((input, BufReader::new(output)))))
     }
@@ -57,7 +58,9 @@ pub fn measure(sheet: &Sheet, ours: &System, nodes: usize) -> Result<()> {
     // One node joins and one job comes to wait in the usual way. The rest are copies of those.
     sh("pbsnodes -o n1")?;
     swarm.ask("join 1")?;
-    cluster::until("kubectl get pbsnode sim1 --no-headers 2>&1 || true", |row| row.contains("free"))?;
+    cluster::until("kubectl get pbsnode sim1 --no-headers 2>&1 || true", |row| {
+        row.contains("free")
+    })?;
     sh("kubectl get pbsnode sim1 -o json --show-managed-fields > node.json")?;
     ours.submit(&place, &WHOLE_NODE)?;
     let waiting = ours.submit(&place, &WHOLE_NODE)?;
@@ -74,7 +77,11 @@ pub fn measure(sheet: &Sheet, ours: &System, nodes: usize) -> Result<()> {
     let (since, operator) = (Instant::now(), pid_of("operator")?);
     for (name, running) in [("the first job starts", 2), ("every node has a job", nodes)] {
         swarm.await_running(running)?;
-        sheet.note(&format!("From the operator's start until {name}"), SECONDS, since.elapsed().as_secs_f64());
+        sheet.note(
+            &format!("From the operator's start until {name}"),
+            SECONDS,
+            since.elapsed().as_secs_f64(),
+        );
     }
     sheet.note("The operator's CPU time until then", SECONDS, cpu_seconds_of(&operator)?);
 
@@ -96,6 +103,10 @@ pub fn measure(sheet: &Sheet, ours: &System, nodes: usize) -> Result<()> {
         sheet.compare(words, MS, &[("kube-pbs", &run)]);
     }
     sheet.note("The operator's peak memory with those", MIB, memory_of(&operator, "VmHWM")?);
-    sheet.note("The API server's peak memory", MIB, memory_of(&pid_of("kube-apiserver")?, "VmHWM")?);
+    sheet.note(
+        "The API server's peak memory",
+        MIB,
+        memory_of(&pid_of("kube-apiserver")?, "VmHWM")?,
+    );
     Ok(())
 }

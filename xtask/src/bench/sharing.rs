@@ -29,7 +29,10 @@ fn pod_spec(script: &str, home: &Path) -> Value {
         .zip(paths)
         .map(|(number, path)| {
             let name = format!("host{number}");
-            (json!({"name": name, "hostPath": {"path": path}}), json!({"name": name, "mountPath": path}))
+            (
+                json!({"name": name, "hostPath": {"path": path}}),
+                json!({"name": name, "mountPath": path}),
+            )
         })
         .unzip();
     let image = concat!("localhost/kube-pbs:", env!("CARGO_PKG_VERSION"));
@@ -39,7 +42,8 @@ fn pod_spec(script: &str, home: &Path) -> Value {
 
 fn apply(api_version: &str, kind: &str, spec: &Value) -> Result<()> {
     let metadata = json!({"name": format!("bench{}", fastrand::u32(..))});
-    let object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
+    let object =
+        json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
     fs::write("object.json", object.to_string())?;
     sh("kubectl apply --filename object.json").map(drop)
 }
@@ -75,8 +79,13 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
     ))?;
     let cold = || until(BALLAST, str::is_empty).and_then(|()| ours.start_delays(1));
     sheet.compare("Submit to start, a shared node with no ballast yet", MS, &[("kube-pbs", &cold)]);
-    let warm = |interface, count: usize| Ok(ours.through(interface).start_delays(count + 1)?.split_off(1));
-    let jobs = || (0..3).map(|_| kubernetes_start(ours).and_then(|delay| await_jobs().map(|()| delay))).collect();
+    let warm =
+        |interface, count: usize| Ok(ours.through(interface).start_delays(count + 1)?.split_off(1));
+    let jobs = || {
+        (0..3)
+            .map(|_| kubernetes_start(ours).and_then(|delay| await_jobs().map(|()| delay)))
+            .collect()
+    };
     sheet.compare(
         "Submit to start, a shared node",
         MS,
@@ -119,7 +128,11 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
     sheet.compare(
         "A job that hashes 1.5 GB",
         SECONDS,
-        &[("alone", &alone), ("beside four spinning pods", &fenced), ("the same with no fence", &unfenced)],
+        &[
+            ("alone", &alone),
+            ("beside four spinning pods", &fenced),
+            ("the same with no fence", &unfenced),
+        ],
     );
     Ok(())
 }

@@ -9,10 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::{
-    CORES,
-    sheet::wait, system::System,
-};
+use super::{CORES, sheet::wait, system::System};
 use crate::shell;
 
 pub struct Daemons(Vec<Child>);

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{sheet::{MS, Sheet, Unit, wait}, system::System};
+use super::{
+    sheet::{MS, Sheet, Unit, wait},
+    system::System,
+};
 
 const SAMPLES: usize = 5;
 const STREAMED_MB: u32 = 100;
@@ -53,7 +56,8 @@ fn time(system: &System, samples: usize, prepare: &str, command: &str) -> Result
     system.submit(&place, system.slots)?;
     wait(Duration::from_millis(100), || Ok(place.path().join("done").exists()))?;
     system.await_idle()?;
-    let times = place.read("times")
+    let times = place
+        .read("times")
         .lines()
         .map(|nanos| Ok(nanos.parse::<f64>()? / 1e6))
         .collect::<Result<Vec<_>>>()?;
