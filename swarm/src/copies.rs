@@ -4,6 +4,7 @@
 use std::io;
 
 use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt, stream};
 use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
 use pbs_crds::Submission;
@@ -15,8 +16,8 @@ use uuid::Uuid;
 
 use crate::{herd::node_name, private};
 
-/// etcd takes 128 operations and 1.5 MiB at once.
-const PER_TRANSACTION: usize = 100;
+/// Each has a revision of its own, as under Kubernetes, or a watch that resumes would skip some.
+const PUTS_AT_ONCE: usize = 128;
 const USERS: u64 = 100;
 /// With no factor in common with the users, so that each user has them all.
 const WALLTIMES: u64 = 23;
@@ -29,18 +30,6 @@ pub struct Options {
     /// Spread the jobs over 100 users and 23 walltimes
     #[arg(long)]
     varied: bool,
-}
-
-#[derive(prost::Message)]
-struct Transaction {
-    #[prost(message, repeated, tag = "2")]
-    operations: Vec<Operation>,
-}
-
-#[derive(prost::Message)]
-struct Operation {
-    #[prost(message, required, tag = "2")]
-    put: Put,
 }
 
 #[derive(prost::Message)]
@@ -83,18 +72,20 @@ pub async fn write(&Options { first, count, varied }: &Options) -> Result<()> {
         let socket = socket.clone();
         async move { UnixStream::connect(socket).await.map(TokioIo::new) }
     });
-    let mut etcd =
+    let etcd =
         Grpc::new(Endpoint::from_static("http://etcd").connect_with_connector(connect).await?);
-    for numbers in Vec::from_iter(first..first + count).chunks(PER_TRANSACTION) {
-        let put = |number: &u64| {
-            let key = format!("/registry/kube-pbs.io/{}", renumber(&mut object, *number, varied)?);
-            Ok(Operation { put: Put { key, value: serde_json::to_vec(&object)? } })
-        };
-        let operations = numbers.iter().map(put).collect::<Result<_>>()?;
-        etcd.ready().await?;
-        let path = PathAndQuery::from_static("/etcdserverpb.KV/Txn");
-        let codec = ProstCodec::<Transaction, ()>::default();
-        etcd.unary(Request::new(Transaction { operations }), path, codec).await?;
-    }
-    Ok(())
+    let put = |number: u64| {
+        let entry = renumber(&mut object, number, varied).and_then(|key| {
+            let key = format!("/registry/kube-pbs.io/{key}");
+            Ok(Put { key, value: serde_json::to_vec(&object)? })
+        });
+        let mut etcd = etcd.clone();
+        async move {
+            etcd.ready().await?;
+            let path = PathAndQuery::from_static("/etcdserverpb.KV/Put");
+            etcd.unary(Request::new(entry?), path, ProstCodec::<Put, ()>::default()).await?;
+            anyhow::Ok(())
+        }
+    };
+    stream::iter(first..first + count).map(put).buffered(PUTS_AT_ONCE).try_collect::<()>().await
 }

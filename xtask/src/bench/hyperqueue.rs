@@ -9,24 +9,26 @@ use crate::shell;
 
 const PACKAGE: &str = "hyperqueue==0.27.0";
 
-/// The stopwatch leaves out starting the cluster and describing the tasks.
+/// The stopwatch leaves out starting the cluster and describing the tasks. It stops at the last
+/// task's mark, since `wait_for_jobs` looks only once a second.
 const PROGRAM: &str = "
-import sys, time
+import os, sys, time
 from hyperqueue import Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
 
-def run(client, tasks, program):
-    job = Job()
-    for _ in range(tasks):
-        job.program([program])
-    since = time.monotonic()
-    client.wait_for_jobs([client.submit(job)])
-    return time.monotonic() - since
-
+job, tasks = Job(), int(sys.argv[2])
+for _ in range(tasks):
+    job.program(['./job'])
+open('ran', 'w').close()
 with LocalCluster(worker_config=WorkerConfig(cores=int(sys.argv[1]))) as cluster:
-    client = cluster.client()
-    run(client, 1, 'true')
-    print(run(client, int(sys.argv[2]), './job'))
+    client, first = cluster.client(), Job()
+    first.program(['true'])
+    client.wait_for_jobs([client.submit(first)])
+    since = time.monotonic()
+    client.submit(job)
+    while os.path.getsize('ran') < tasks and time.monotonic() - since < 600:
+        time.sleep(0.005)
+    open('took', 'w').write(str(time.monotonic() - since))
 ";
 
 fn tools() -> Result<PathBuf> {
@@ -56,5 +58,5 @@ pub fn rate(system: &System, count: usize) -> Result<Vec<f64>> {
         "HyperQueue failed: {}",
         String::from_utf8_lossy(&output.stderr)
     );
-    Ok(vec![count as f64 / String::from_utf8(output.stdout)?.trim().parse::<f64>()?])
+    Ok(vec![count as f64 / place.read("took").parse::<f64>()?])
 }

@@ -44,7 +44,6 @@ fn latencies(sheet: &Sheet, ours: &System, slurm: &System) {
         MS,
         &[
             ("socket", &|| starts(Interface::Local, 100)),
-            ("kubeconfig", &|| starts(Interface::Kubeconfig, 35)),
             ("manifest", &|| starts(Interface::Manifest, 5)),
         ],
     );
@@ -165,9 +164,6 @@ fn separate_jobs(sheet: &Sheet, ours: &System, slurm: &System) -> Result<()> {
         &[
             ("socket", &|| rate(ours, count)),
             ("Slurm", &|| rate(slurm, count)),
-            ("kubeconfig, a fifth as many", &|| {
-                rate(&ours.through(Interface::Kubeconfig), count.div_ceil(5))
-            }),
             ("manifests, half as many", &|| rate(&ours.through(Interface::Manifest), count / 2)),
         ],
     );

@@ -8,6 +8,7 @@ mod cluster;
 mod hyperqueue;
 mod idle;
 mod jobs;
+mod kubeconfig;
 mod queue;
 mod scale;
 mod sharing;
@@ -73,6 +74,8 @@ enum Part {
     Large,
     /// On a real kubelet, beside pods and Kubernetes' Jobs
     Sharing,
+    /// Commands through a kubeconfig, which takes a real kubelet too
+    Kubeconfig,
     /// The scheduler alone
     Scheduler,
 }
@@ -109,13 +112,13 @@ fn enter(part: Part, name: &str) -> Result<()> {
         Part::Scheduler => {
             return shell::run(&mut cargo(&["bench", "--quiet", "-p", "pbs-scheduler"]));
         }
-        Part::Sharing => "--kubelet".to_owned(),
+        Part::Sharing | Part::Kubeconfig => "--kubelet".to_owned(),
         _ => format!("--cores={CORES}"),
     };
     let (binary, slurm) = (shell::binary("release")?, slurm::install()?);
     let sandbox = ["sandbox", "--nodes=1", &nodes, "--"];
     // Whatever must be downloaded is, while there is a network.
-    let kind = if part == Part::Sharing { "kubelet" } else { "plain" };
+    let kind = if nodes == "--kubelet" { "kubelet" } else { "plain" };
     let tried = shell::target_directory()?.join(format!("bench-{kind}-sandbox-has-run"));
     if fs::metadata(&tried).and_then(|tried| tried.modified()).ok()
         < binary.metadata()?.modified().ok()
@@ -146,6 +149,7 @@ fn measure(part: Part, options: &Options) -> Result<()> {
         Part::Medium => scale::measure(&sheet, &ours, sheet.size(500)),
         Part::Large => scale::measure(&sheet, &ours, sheet.size(5000)),
         Part::Sharing => sharing::measure(&sheet, &ours),
+        Part::Kubeconfig => kubeconfig::measure(&sheet, &ours),
         Part::Scheduler => Ok(()),
     }?;
     sheet.end()

@@ -8,7 +8,7 @@ use super::{
     cluster::{self, FIRST_COPY, sh},
     sheet::{A_SECOND, MIB, MS, Sheet, milliseconds, seconds},
     slurm,
-    system::{Interface, System, Workplace},
+    system::{System, Workplace},
 };
 use crate::shell;
 
@@ -20,22 +20,13 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
     let (place, count) = (ours.workplace("true")?, sheet.size(JOBS));
     // So that a job that is released stays where it is.
     sh("qstop batch")?;
-    manifests(sheet, &place, count)?;
+    manifests(sheet, &place, count);
 
-    let hold = |system: &System| {
-        let submit = |_| system.submit(&place, &[system.hold_option]).map(drop);
-        let took = seconds(|| (0..count / 5).try_for_each(submit))?;
-        Ok(vec![(count / 5) as f64 / took])
-    };
-    let remote = ours.through(Interface::Kubeconfig);
+    let hold = |system| submissions(system, &place, count.div_ceil(5));
     sheet.compare(
         "qsub calls in a loop",
         A_SECOND,
-        &[
-            ("socket", &|| hold(ours)),
-            ("sbatch", &|| hold(&slurm)),
-            ("kubeconfig", &|| hold(&remote)),
-        ],
+        &[("socket", &|| hold(ours)), ("sbatch", &|| hold(&slurm))],
     );
     sh("kubectl delete --raw /apis/kube-pbs.io/v1alpha1/namespaces/kube-pbs/pbsjobs > /dev/null")?;
     ours.submit(&place, &[ours.hold_option])?;
@@ -59,8 +50,14 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
     changes(sheet, ours, count)
 }
 
+/// Calls a second, one after another.
+pub fn submissions(system: &System, place: &Workplace, count: usize) -> Result<Vec<f64>> {
+    let submit = |_| system.submit(place, &[system.hold_option]).map(drop);
+    Ok(vec![count as f64 / seconds(|| (0..count).try_for_each(submit))?])
+}
+
 /// Milliseconds for each of a few runs of a command, which must print at least `lines`.
-fn listing(system: &System, words: &str, lines: usize) -> Result<Vec<f64>> {
+pub fn listing(system: &System, words: &str, lines: usize) -> Result<Vec<f64>> {
     ensure!(system.sh(words)?.lines().count() >= lines, "{words} printed too little");
     let run = |_| {
         let mut sh = system.command("sh");
@@ -71,16 +68,11 @@ fn listing(system: &System, words: &str, lines: usize) -> Result<Vec<f64>> {
 }
 
 fn listings(sheet: &Sheet, ours: &System, slurm: &System, size: usize) {
-    let remote = ours.through(Interface::Kubeconfig);
     for (own, theirs) in [("qstat", "squeue"), ("qstat -f", "scontrol show job")] {
         sheet.compare(
             &format!("{own} over {size} jobs"),
             MS,
-            &[
-                ("socket", &|| listing(ours, own, size)),
-                (theirs, &|| listing(slurm, theirs, size)),
-                ("kubeconfig", &|| listing(&remote, own, size)),
-            ],
+            &[("socket", &|| listing(ours, own, size)), (theirs, &|| listing(slurm, theirs, size))],
         );
     }
     let others = [
@@ -124,7 +116,7 @@ fn changes(sheet: &Sheet, ours: &System, count: usize) -> Result<()> {
 }
 
 /// With the operator, the time runs until every job has its status.
-fn manifests(sheet: &Sheet, place: &Workplace, count: usize) -> Result<()> {
+fn manifests(sheet: &Sheet, place: &Workplace, count: usize) {
     let apply = |is_answered: bool| {
         let mut kubectl = place.manifests(count, true)?;
         let took = milliseconds(|| {
@@ -145,5 +137,4 @@ fn manifests(sheet: &Sheet, place: &Workplace, count: usize) -> Result<()> {
             ("the API server alone", &|| cluster::without_operator(|| apply(false))),
         ],
     );
-    Ok(())
 }

@@ -37,7 +37,7 @@ fn pod_spec(script: &str, home: &Path) -> Value {
         .unzip();
     let image = concat!("localhost/kube-pbs:", env!("CARGO_PKG_VERSION"));
     let container = json!({"name": "job", "image": image, "command": ["/bin/sh", "-c", script], "volumeMounts": mounts});
-    json!({"restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "volumes": volumes, "containers": [container]})
+    json!({"restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "securityContext": {"runAsUser": USER}, "volumes": volumes, "containers": [container]})
 }
 
 fn apply(api_version: &str, kind: &str, spec: &Value) -> Result<()> {
@@ -72,11 +72,14 @@ fn crunch(system: &System) -> Result<Vec<f64>> {
     Ok(vec![place.read("took").trim().parse::<f64>()? / 1e9])
 }
 
+/// The node has an `/etc` of its own.
+pub fn add_user(ours: &System) -> Result<()> {
+    let entry = format!("bench:x:{USER}:{USER}::{}:/bin/bash", ours.home.display());
+    sh(&format!("on-node n1 'echo {entry} >> /etc/passwd' < /dev/null")).map(drop)
+}
+
 pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
-    sh(&format!(
-        "on-node n1 'echo bench:x:{USER}:{USER}::{}:/bin/bash >> /etc/passwd' < /dev/null",
-        ours.home.display()
-    ))?;
+    add_user(ours)?;
     let cold = || until(BALLAST, str::is_empty).and_then(|()| ours.start_delays(1));
     sheet.compare("Submit to start, a shared node with no ballast yet", MS, &[("kube-pbs", &cold)]);
     let warm =
@@ -91,10 +94,12 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
         MS,
         &[
             ("socket", &|| warm(Interface::Local, 35)),
+            ("kubeconfig", &|| warm(Interface::Kubeconfig, 10)),
             ("manifest", &|| warm(Interface::Manifest, 3)),
             ("a Kubernetes Job", &jobs),
         ],
     );
+    sh("kubectl delete jobs --all")?;
     let pods = sheet.size(INDEXED_PODS);
     let array = |place: &Workplace| ours.submit(place, &["-t", &format!("1-{pods}")]).map(drop);
     let indexed = |place: &Workplace| apply_job(ours, place, pods).and_then(|()| await_jobs());
