@@ -44,7 +44,10 @@ impl Safeguard {
             Command::new("sh").args(["-c", copy]).arg(&scratch).current_dir(shell::repository()),
         )?;
         fs::write(scratch.join(self.cut()[0]), self.source_without()?)?;
-        shell::run(cargo(&["build", "--workspace", "--target-dir=target"]).current_dir(&scratch))?;
+        // Not from inside the copy, where cargo would apply both `.cargo/config.toml` files.
+        let mut build = cargo(&["build", "--workspace", "--manifest-path"]);
+        build.arg(scratch.join("Cargo.toml")).arg("--target-dir").arg(scratch.join("target"));
+        shell::run(&mut build)?;
         Ok(scratch
             .join("target")
             .join(target.file_name().unwrap_or_default())
