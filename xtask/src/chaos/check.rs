@@ -5,7 +5,7 @@ use std::{
     fmt,
 };
 
-use super::evidence::{Element, Evidence, Harm, Outcome, Run, Stored, Submitted};
+use super::evidence::{Evidence, Harm, Outcome, Run, Stored, Submitted};
 
 /// A job that ended this many seconds before its node went down has its result on disk.
 const RECORDED_AFTER: f64 = 5.0;
@@ -164,7 +164,7 @@ impl<'a> Checker<'a> {
     }
 
     fn check_cores(&mut self) {
-        let mut uses = BTreeMap::<(&str, u32), Vec<(f64, f64, (&Element, usize))>>::new();
+        let mut uses = BTreeMap::<_, Vec<_>>::new();
         for (element, runs) in &self.evidence.runs {
             for (number, run) in runs.iter().enumerate() {
                 for process in &run.processes {

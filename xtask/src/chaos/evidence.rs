@@ -100,7 +100,6 @@ pub struct Stored {
 pub struct Outcome {
     pub reason: String,
     pub exit_status: Option<i64>,
-    pub comment: String,
 }
 
 /// Reads `1-3,7`.
@@ -149,13 +148,8 @@ pub fn read_jobs(list: &Value) -> Vec<Stored> {
     let outcome = |of: &Value| Outcome {
         reason: text(&of["reason"]),
         exit_status: of["exitStatus"].as_i64(),
-        comment: text(&of["comment"]),
     };
-    let plain = |reason: &str, exit_status| Outcome {
-        reason: reason.to_owned(),
-        exit_status,
-        comment: String::new(),
-    };
+    let plain = |reason: &str, exit_status| Outcome { reason: reason.to_owned(), exit_status };
     let read = |job: &Value| {
         let (status, array) = (&job["status"], &job["status"]["array"]);
         let mut results = BTreeMap::new();
