@@ -35,7 +35,7 @@ fn await_renewals(pbs: &Sandbox, count: usize) {
 fn await_standby(pbs: &Sandbox) {
     let standby = if leader(pbs) == "operator" { "operator2" } else { "operator" };
     eventually(|| match log_of(pbs, standby) {
-        log if log.trim_end().ends_with("standing by") => Ok(()),
+        log if log.rfind("standing by") > log.rfind("leading") => Ok(()),
         log => Err(log),
     });
 }

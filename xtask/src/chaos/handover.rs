@@ -26,7 +26,7 @@ fn time(cluster: &Cluster, action: Action) -> Result<f64> {
         eventually(|| {
             let log = fs::read_to_string(cluster.private(&format!("{standby}.log")))?;
             ensure!(
-                log.lines().last().is_some_and(|line| line.contains(words)),
+                log.rfind(words) == log.rfind("standing by").max(log.rfind("leading")),
                 "{standby} is not {words}"
             );
             Ok(())

@@ -10,8 +10,6 @@ use crate::shell::{self, cargo};
 pub enum Safeguard {
     /// A new agent takes over the runs of the last
     Adoption,
-    /// A job whose supervisor has died is ended
-    CleanUp,
 }
 
 impl Safeguard {
@@ -20,9 +18,6 @@ impl Safeguard {
         match self {
             Self::Adoption => {
                 ["node-agent/src/agent.rs", "spool.runs()?", "spool.runs()?.into_iter().take(0)"]
-            }
-            Self::CleanUp => {
-                ["supervisor/src/recovery.rs", "kill_leftovers(directory, &header);", ""]
             }
         }
     }
