@@ -33,6 +33,9 @@ const SESSION_LIFE: Duration = Duration::from_secs(300);
 /// Each takes a connection to the API server, and all nodes come to a new leader at once.
 const REVIEWS_AT_ONCE: usize = 32;
 
+/// Anyone can present a secret, and each unknown one is a call to the API server.
+static CHECKS: Semaphore = Semaphore::const_new(16);
+
 /// What secrets were lately found to stand for.
 struct Recent<T>(Mutex<HashMap<String, (T, Instant)>>);
 
@@ -43,14 +46,19 @@ impl<T: Clone> Recent<T> {
         trusted_for: impl Fn(&T) -> Duration,
         find_out: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Status> {
-        if let Some((known, _)) = self
-            .0
-            .lock()
-            .await
-            .get(secret)
-            .filter(|(known, since)| since.elapsed() < trusted_for(known))
-        {
-            return Ok(known.clone());
+        let look_up = async || {
+            let known = self.0.lock().await;
+            let fresh =
+                known.get(secret).filter(|(known, since)| since.elapsed() < trusted_for(known));
+            fresh.map(|(known, _)| known.clone())
+        };
+        if let Some(known) = look_up().await {
+            return Ok(known);
+        }
+        let _turn = CHECKS.acquire().await;
+        // A burst of calls with one secret needs one check.
+        if let Some(known) = look_up().await {
+            return Ok(known);
         }
         let found = find_out.await?;
         let mut known = self.0.lock().await;

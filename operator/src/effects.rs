@@ -35,6 +35,8 @@ const EVENT_INTERVAL: Duration = Duration::from_millis(50);
 /// Events beyond these are dropped; what they say is in a status too.
 const EVENTS_WAITING: usize = 256;
 const MAILS_AT_ONCE: usize = 2;
+/// More than these, as while the relay is away, are dropped with an Event.
+const MAILS_WAITING: usize = 10_000;
 const DELETES_AT_ONCE: usize = 4;
 
 /// Gives a call to the API server a deadline, which the client does not do by itself.
@@ -80,6 +82,7 @@ pub struct Writer {
     events: mpsc::Sender<(Box<ObjectReference>, Event)>,
     deletes: Arc<Semaphore>,
     mails: Arc<Semaphore>,
+    waiting_mails: Arc<Semaphore>,
 }
 
 impl Writer {
@@ -102,6 +105,7 @@ impl Writer {
             events,
             deletes: Arc::new(Semaphore::new(DELETES_AT_ONCE)),
             mails: Arc::new(Semaphore::new(MAILS_AT_ONCE)),
+            waiting_mails: Arc::new(Semaphore::new(MAILS_WAITING)),
         }
     }
 
@@ -184,8 +188,13 @@ impl Writer {
                 }
             }
             Effect::Mail(about, mail) => {
-                let _turn = self.mails.acquire().await;
-                if let Err(error) = crate::mail::send(mail).await {
+                let send = async {
+                    let place = self.waiting_mails.try_acquire();
+                    let _place = place.map_err(|_| format!("{MAILS_WAITING} mails are waiting"))?;
+                    let _turn = self.mails.acquire().await;
+                    crate::mail::send(mail).await
+                };
+                if let Err(error) = send.await {
                     self.start(Effect::Warn {
                         about,
                         reason: "MailFailed".to_owned(),

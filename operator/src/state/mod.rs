@@ -133,6 +133,8 @@ pub struct State {
     settings: PbsServerSpec,
     queues: BTreeMap<String, PbsQueue>,
     nodes: BTreeMap<NodeName, NodeEntry>,
+    /// Those that count against the limit, and are within it.
+    batch_nodes: BTreeSet<NodeName>,
     pub outside_hosts: crate::submit_hosts::OutsideHosts,
     scheduler: Scheduler,
     agenda: scheduling::Agenda,

@@ -19,6 +19,7 @@ use super::{
 const REST: SignedDuration = SignedDuration::from_secs(5);
 const LONG_REST: SignedDuration = SignedDuration::from_mins(10);
 const FAILURES_IN_A_ROW: usize = 4;
+const MOST_NODES: usize = 5000;
 /// How long agents have to find a new operator before their nodes are written down as down.
 const RECONNECT_GRACE: SignedDuration = SignedDuration::from_secs(5);
 
@@ -154,6 +155,7 @@ impl State {
             && node.tenancy.blocks.is_empty()
         {
             self.nodes.remove(name);
+            self.batch_nodes.remove(name);
             self.scheduler.remove_node(name);
             self.witness_changed(name);
             self.reservations.nodes_changed();
@@ -182,7 +184,15 @@ impl State {
                 .is_none()
                 .then(|| template.reserved_cores.unwrap_or(0).max(1));
         }
+        if node.template.is_none() || node.facts.is_none() {
+            self.batch_nodes.remove(name);
+        } else if self.batch_nodes.len() < MOST_NODES {
+            self.batch_nodes.insert(name.clone());
+        }
         let offer = match (&node.template, &node.facts) {
+            (Some(_), Some(_)) if !self.batch_nodes.contains(name) => Err(format!(
+                "the server holds its limit of {MOST_NODES} nodes; remove one, and restart this node's agent"
+            )),
             (None, _) => Err("no node template selects it".to_owned()),
             (Some(template), Some(facts)) => templates::offer(facts, template, spec.np),
             (Some(_), None) => Ok(Vec::new()),

@@ -475,3 +475,70 @@ fn taking_a_system_hold_off_leaves_the_dependencies() {
         assert_eq!(commit(&mut state, &mut job), phase);
     }
 }
+
+#[test]
+fn the_node_past_the_limit_offers_nothing_and_says_why() {
+    let mut state = operator(1);
+    let mut agents: Vec<_> = (0..=5000)
+        .map(|number| Agent::connect(&mut state, &format!("n{number}"), "a", vec![]))
+        .collect();
+    let problem = |state: &State, name: &str| state.nodes[&NodeName::from(name)].problem.clone();
+    assert_eq!(problem(&state, "n4999"), None);
+    assert!(problem(&state, "n5000").unwrap().contains("its limit of 5000 nodes"));
+    assert_eq!(state.scheduler.node(&"n5000".into()).unwrap().free_cores(), 0);
+
+    let gone = agents.swap_remove(0);
+    state.node_disconnected(&gone.name, &gone.connection);
+    Agent::connect(&mut state, "n5000", "a", vec![]);
+    assert_eq!(problem(&state, "n5000"), None);
+}
+
+#[test]
+fn qsub_is_refused_just_past_the_count_of_jobs_a_users_share_and_the_budget() {
+    let refusal = |state: &mut State, user: &str| {
+        Agent::connect(state, "n1", "a", vec![]);
+        state.settings.submit_hosts = vec!["n1".into()];
+        let caller = Caller::Local { node: "n1".into(), uid: 1000, user: user.into(), group: None };
+        let options = object(1, json!({})).spec.options;
+        let submit = pbs_protocol::Submit {
+            token: Uuid::nil(),
+            options,
+            args: String::new(),
+            warnings: Vec::new(),
+        };
+        state
+            .prepare_submission(&caller, submit)
+            .map(Option::unwrap)
+            .err()
+            .map(|refusal| refusal.detail)
+    };
+    let mut state = operator(1);
+    state.unfinished.extend((1..100_000).map(|number| (JobNumber(number), Uuid::nil())));
+    assert_eq!(refusal(&mut state, "ann"), None);
+    state.unfinished.insert(JobNumber(0), Uuid::nil());
+    assert!(refusal(&mut state, "ann").unwrap().contains("limit of 100000 unfinished jobs"));
+
+    let mut state = operator(1);
+    let store = |state: &mut State, user: &str, bytes: usize| {
+        let mut job = object(1, json!({"user": user}));
+        job.annotations_mut()
+            .insert(Submission::ANNOTATION.into(), json!({"number": 1, "args": ""}).to_string());
+        let key = ObjectKey::of(&job.metadata).unwrap();
+        let mut job = Job::from_object(
+            key,
+            job,
+            (JobNumber(1), state.server_name()),
+            &Secret::default(),
+            state.now,
+        );
+        job.bytes = bytes;
+        state.retention.add(&job);
+    };
+    store(&mut state, "ann", (256 << 20) - 2048);
+    assert_eq!(refusal(&mut state, "ann"), None);
+    store(&mut state, "ann", 0);
+    assert!(refusal(&mut state, "ann").unwrap().contains("of ann fill their share of 256 MiB"));
+    assert_eq!(refusal(&mut state, "bob"), None);
+    store(&mut state, "bob", (256 << 20) - 1024);
+    assert!(refusal(&mut state, "cy").unwrap().contains("their budget of 512 MiB"));
+}
