@@ -30,10 +30,9 @@ const TRUSTED_FOR: Duration = Duration::from_secs(60);
 pub const OUTSIDE_TRUSTED_FOR: Duration = Duration::from_secs(5);
 /// How long a session may wait to be presented. It allows for clocks that disagree.
 const SESSION_LIFE: Duration = Duration::from_secs(300);
-/// Each takes a connection to the API server, and all nodes come to a new leader at once.
-const REVIEWS_AT_ONCE: usize = 32;
 
-/// Anyone can present a secret, and each unknown one is a call to the API server.
+/// Anyone can present a secret, and each unknown one is a call to the API server. All nodes
+/// come to a new leader at once, too.
 static CHECKS: Semaphore = Semaphore::const_new(16);
 
 /// What secrets were lately found to stand for.
@@ -75,7 +74,6 @@ pub struct Authenticator {
     client: Client,
     /// What the user names of the service accounts in the operator's namespace start with.
     accounts: String,
-    reviews: Semaphore,
     nodes: Recent<NodeName>,
     sessions: Recent<Caller>,
 }
@@ -102,7 +100,6 @@ impl Authenticator {
         Self {
             client,
             accounts,
-            reviews: Semaphore::new(REVIEWS_AT_ONCE),
             nodes: Recent(Mutex::default()),
             sessions: Recent(Mutex::default()),
         }
@@ -147,7 +144,6 @@ impl Authenticator {
             token: Some(token.to_owned()),
             audiences: Some(vec![OPERATOR_NAME.to_owned()]),
         };
-        let _turn = self.reviews.acquire().await;
         let review = TokenReview { spec, ..TokenReview::default() };
         let review =
             call(Api::all(self.client.clone()).create(&PostParams::default(), &review)).await;
