@@ -203,7 +203,7 @@ spec:
                 description: Memory that the node offers to jobs.
                 type: string
               memoryHeld:
-                description: The same for its memory.
+                description: On a shared node, who holds its memory.
                 nullable: true
                 type: string
               np:

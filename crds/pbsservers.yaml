@@ -108,8 +108,8 @@ spec:
                 type: object
               managers:
                 description: >-
-                  Unix users who, on a submit host, may list and delete any job and read the
-                  output of guests. Root there is always a manager.
+                  Unix users who, on a submit host, may do what operators may, change the
+                  settings with `qmgr`, and read the output of guests. Root there is always a manager.
                 items:
                   type: string
                 type: array
@@ -399,7 +399,9 @@ spec:
                   type: object
                 type: array
               operators:
-                description: Unix users who, on a submit host, may list and delete any job.
+                description: >-
+                  Unix users who, on a submit host, may list, change and delete any job, and edit
+                  queues and nodes.
                 items:
                   type: string
                 type: array

@@ -289,9 +289,11 @@ impl Commands for Service {
             })
             .await?;
         let recall = self.0.accounting.recall(caller.clone(), query.clone());
+        // With its variables, one job can take a quarter of a megabyte.
+        let at_once = if query.full { DESCRIBED_AT_ONCE / 8 } else { DESCRIBED_AT_ONCE };
         let (state, asked) = (self.0.state.clone(), Arc::new((caller, query)));
         let batches =
-            stream::iter(picked).chunks(DESCRIBED_AT_ONCE).then(move |batch| {
+            stream::iter(picked).chunks(at_once).then(move |batch| {
                 let (state, asked) = (state.clone(), asked.clone());
                 async move {
                     state.ask(move |state| state.describe_jobs(&asked.0, &asked.1, batch)).await

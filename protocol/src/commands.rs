@@ -145,7 +145,7 @@ pub struct JobView {
 pub struct Outlook {
     /// `None` if something other than time stands in its way.
     pub estimated_start: Option<Timestamp>,
-    /// Whether that time is reserved for it, so that no backfill can delay it.
+    /// Whether nodes are kept for it. The time is still a guess where their jobs have no walltime.
     pub is_reserved: bool,
     /// Its place in the order of the jobs that could start, from 0.
     pub position: Option<u64>,

@@ -54,7 +54,9 @@ spec:
             description: What to run, as whom, and on how much of the cluster.
             properties:
               account:
-                description: Account to charge, shown by `qstat -f` (`qsub -A`).
+                description: >-
+                  Account to charge, for shares, limits and reservations (`qsub -A`). Anyone may
+                  name any account.
                 nullable: true
                 type: string
               args:
@@ -159,7 +161,8 @@ spec:
               killDelay:
                 description: >-
                   Seconds between SIGTERM and SIGKILL when the job is ended (`qsub -K`). Defaults
-                  to the queue's value, then the server's, then 2.
+                  to the queue's value, then the server's, then 2. More than both that and 60
+                  counts only for `qdel`.
                 format: int64
                 maximum: 3600.0
                 minimum: 0.0
@@ -412,8 +415,8 @@ spec:
               exitStatus:
                 description: >-
                   The exit code; 256 plus the number of a fatal signal; or, as in Torque, -10
-                  (memory), -11 (walltime), -12 (CPU time), -4 (lost), or -1, -2, -8 and -9 (could not
-                  start).
+                  (memory), -11 (walltime), -12 (CPU time), -4 (lost), or -1, -2, -8, -9 and -14
+                  (could not start).
                 format: int32
                 nullable: true
                 type: integer
@@ -455,7 +458,7 @@ spec:
                 nullable: true
                 type: string
               preemptions:
-                description: How many of those attempts were ended after they had started, and queued again.
+                description: How many attempts were ended after they had started, and queued again.
                 format: int64
                 minimum: 0.0
                 type: integer
