@@ -32,6 +32,7 @@ const ENTER: &str = "
     ip link set lo up; ip address add 127.0.0.2/8 dev lo
     mkdir $0/home; chown 61000 $0/home
     (cat /etc/passwd; echo bench:x:61000:61000::$0/home:/bin/bash) > $0/passwd; mount --bind $0/passwd /etc/passwd
+    (cat /etc/group; echo bench:x:61000:) > $0/group; mount --bind $0/group /etc/group
     mkdir $0/slurm; mount --bind $1 $0/slurm; cd $0; shift; exec \"$@\"";
 
 #[derive(clap::Args)]

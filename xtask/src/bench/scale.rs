@@ -54,6 +54,8 @@ pub fn measure(sheet: &Sheet, ours: &System, nodes: usize) -> Result<()> {
     let jobs = JOBS_PER_NODE * nodes;
     let place = ours.workplace(&format!("#{}\n", "x".repeat(62)).repeat(JOB_BYTES / 64))?;
     let swarm = Swarm::start()?;
+    // The real node, which is only the submit host, counts against the limit on nodes.
+    let nodes = nodes - 1;
 
     // One node joins and one job comes to wait in the usual way. The rest are copies of those.
     sh("pbsnodes -o n1")?;
@@ -71,7 +73,7 @@ pub fn measure(sheet: &Sheet, ours: &System, nodes: usize) -> Result<()> {
         cluster::copy_jobs(FIRST_COPY, jobs - 2, "--varied")?;
         swarm.ask(&format!("join {nodes}")).map(drop)
     })?;
-    sheet.note(&format!("Storing {nodes} nodes and {jobs} jobs"), SECONDS, loading);
+    sheet.note(&format!("Storing {nodes} simulated nodes and {jobs} jobs"), SECONDS, loading);
 
     cluster::start_operator()?;
     let (since, operator) = (Instant::now(), pid_of("operator")?);

@@ -75,7 +75,10 @@ fn crunch(system: &System) -> Result<Vec<f64>> {
 /// The node has an `/etc` of its own.
 pub fn add_user(ours: &System) -> Result<()> {
     let entry = format!("bench:x:{USER}:{USER}::{}:/bin/bash", ours.home.display());
-    sh(&format!("on-node n1 'echo {entry} >> /etc/passwd' < /dev/null")).map(drop)
+    sh(&format!(
+        "on-node n1 'echo {entry} >> /etc/passwd; echo bench:x:{USER}: >> /etc/group' < /dev/null"
+    ))
+    .map(drop)
 }
 
 pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
