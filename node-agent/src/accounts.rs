@@ -49,21 +49,29 @@ impl Accounts {
 
     /// The group's name, or else its number.
     pub async fn group_name(&self, gid: u32) -> String {
-        let entry = self
-            .ask(&["getent", "--", "group", &gid.to_string()])
-            .await
-            .unwrap_or_else(|_| gid.to_string());
+        let number = gid.to_string();
+        let words = ["getent", "--", "group", number.as_str()];
+        // That it has no name is remembered too, or every command and launch would ask again.
+        let look_up = || async {
+            match run(&words).await {
+                Err(LookupError::Unknown) => Ok(number.clone()),
+                answer => answer,
+            }
+        };
+        let answer = self.answer_to(&words);
+        let entry = answer.get_or_try_init(look_up).await.unwrap_or(&number);
         entry.split(':').next().unwrap_or_default().to_owned()
     }
 
     async fn ask(&self, words: &[&str]) -> Result<String, LookupError> {
-        let answer = {
-            let mut cache = self.cache.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-            cache.retain(|_, (since, _)| since.elapsed() < CACHE_TIME);
-            let key = words.iter().map(|word| word.to_string()).collect();
-            cache.entry(key).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
-        };
-        answer.get_or_try_init(|| run(words)).await.cloned()
+        self.answer_to(words).get_or_try_init(|| run(words)).await.cloned()
+    }
+
+    fn answer_to(&self, words: &[&str]) -> Arc<OnceCell<String>> {
+        let mut cache = self.cache.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        cache.retain(|_, (since, _)| since.elapsed() < CACHE_TIME);
+        let key = words.iter().map(|word| word.to_string()).collect();
+        cache.entry(key).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
     }
 }
 
@@ -99,4 +107,17 @@ fn parse_passwd(entry: &str) -> Option<Account> {
         home: home.into(),
         shell: if shell.is_empty() { "/bin/sh" } else { shell }.into(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_group_with_no_name_is_asked_for_once() {
+        let accounts = Accounts::default();
+        assert_eq!(accounts.group_name(1_987_654).await, "1987654");
+        assert!(accounts.answer_to(&["getent", "--", "group", "1987654"]).initialized());
+        assert!(matches!(accounts.group("1987654").await, Err(LookupError::Unknown)));
+    }
 }
