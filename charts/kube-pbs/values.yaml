@@ -56,7 +56,8 @@ agent:
     requests: {cpu: 10m, memory: 64Mi}
   nodeSelector: {}
   tolerations: []
-  # On each host: job records, guests' files and the binary. It must allow execution.
+  # On each host: job records, guests' files and the binary. It must allow execution. Drain
+  # the nodes before changing it: an agent ends the jobs that it has no record of.
   stateDir: /var/lib/kube-pbs
   # On each host: where qsub and the other commands are linked. Files of others are left alone.
   linkDir: /usr/local/bin
