@@ -64,6 +64,8 @@ fn lets_in_only_those_with_its_address(gateway: &Gateway) {
 #[test]
 fn a_browser_follows_a_job_named_like_html() {
     let pbs = Sandbox::start();
+    // The default policy keeps nodes for a job only once it has waited for long.
+    pbs.patch("pbsserver/pbs", serde_json::json!({"policy": {"order": "easy"}}));
     let options =
         format!("-N '{LIKE_HTML}' -l nodes=n2:ppn=3,walltime=1:00:00 -v KEY=hush -F hush");
     let job = pbs.qsub(&options, &format!("# hush\n{UNTIL_GATE}"));
