@@ -81,9 +81,10 @@ fn the_standby_takes_over_however_the_leader_goes_and_each_qsub_makes_one_job() 
     let stored = pbs.sh("kubectl get pbsjobs --namespace kube-pbs -o name");
     assert_eq!(stored.lines().count(), accepted.lines().count());
 
-    // With nothing to do, only the lease is written. Three renewals outlast the last summary's delay.
-    let versions = "kubectl get pbsjobs,pbsnodes,pbsqueues,pbsservers,configmaps,secrets,events -A -o jsonpath={..resourceVersion}";
-    await_renewals(&pbs, 3);
+    // With nothing to do, only the lease is written. Five renewals outlast the delay of the last
+    // summary, and that of the stored usage.
+    let versions = "kubectl get pbsjobs,pbsnodes,pbsqueues,pbsservers,configmaps,secrets,events -A -o jsonpath={.items[*].metadata.resourceVersion}";
+    await_renewals(&pbs, 5);
     let before = pbs.sh(versions);
     await_renewals(&pbs, 2);
     assert_eq!(pbs.sh(versions), before);
