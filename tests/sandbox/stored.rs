@@ -93,8 +93,11 @@ fn the_schemas_take_the_objects_and_the_operator_the_ledger() {
     let mut ledger = values("ledger.json").remove(0);
     ledger["metadata"] = json!({"name": "kube-pbs-ledger", "namespace": "kube-pbs"});
     pbs.write("ledger", ledger.to_string());
-    pbs.sh("kubectl replace -f ledger");
-    pbs.restart("operator");
+    // Nodes that remember this cluster's own ledger would take the older one for a restore.
+    let services = ["operator", "n1", "n2"];
+    services.iter().for_each(|service| pbs.take_down(service));
+    pbs.sh("kubectl replace -f ledger; rm -f $KUBE_PBS_SANDBOX/n?/milestone");
+    services.iter().for_each(|service| pbs.bring_back(service));
     assert_eq!(pbs.qsub("", "true"), ledger["data"]["nextJobNumber"]);
     let now = pbs.sh("kubectl get configmap -n kube-pbs kube-pbs-ledger -o jsonpath={.data}");
     let mut lasting = ledger["data"].take();
