@@ -1,6 +1,7 @@
 //! `qsub` and the other commands. Each is the `kube-pbs` binary under another name, or a subcommand of it.
 
 mod attributes;
+mod cluster;
 mod control;
 mod dashboard;
 mod dialect;

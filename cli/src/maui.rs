@@ -4,10 +4,10 @@ use std::fmt::Write;
 
 use jiff::{SignedDuration, Timestamp, Zoned};
 use pbs_crds::{Dialect, Phase};
-use pbs_protocol::{Everything, JobQuery, JobView, NodeView, Selector};
+use pbs_protocol::{JobQuery, JobView, NodeView, Selector};
 use pbs_syntax::{Duration, ErrorCode, JobId, Part, Refusal};
 
-use crate::{Failure, attributes::one_line, finish, jobs, server::Route};
+use crate::{Failure, attributes::one_line, cluster, finish, jobs, server::Route};
 
 /// Show the running jobs, those that wait their turn in that order, and those that are blocked
 #[derive(clap::Parser)]
@@ -53,8 +53,8 @@ pub async fn showq(_: &str, args: Showq, route: Route) -> Result<u8, Failure> {
         ..JobQuery::default()
     };
     let server = route.server().await?;
-    let nodes = server.list(async |server| server.nodes(Everything {}).await);
-    let ((jobs, refusals), (nodes, _)) = tokio::try_join!(jobs::list(&server, &query), nodes)?;
+    let ((jobs, refusals), nodes) =
+        tokio::try_join!(jobs::list(&server, &query), cluster::nodes(&server))?;
     if !refusals.is_empty() {
         return Err(Failure(refusals));
     }

@@ -1,14 +1,12 @@
 //! `qstart`, `qstop`, `qenable`, `qdisable` and `qterm`.
 
-use std::io::{self, Write};
-
 use pbs_protocol::Change;
 use pbs_syntax::{
     ErrorCode,
     qmgr::{Kind, Operation, Setting, without_server},
 };
 
-use crate::{Failure, finish, qmgr, server::Route};
+use crate::{Failure, cluster, finish, server::Route};
 
 const AFTER_QTERM: &str = "\
 Scheduling is off: running jobs go on, and new ones are accepted and wait.
@@ -27,13 +25,6 @@ fn switch(attribute: &str, is_on: bool) -> Change {
     Change::Edit(vec![Setting::new(attribute, Operation::Set, is_on)])
 }
 
-/// Prints the server's notices about a change to an object.
-pub fn pass_on(command: &str, object: &str, notices: Vec<String>) {
-    for notice in notices {
-        let _ = writeln!(io::stderr(), "{command}: note on {object}: {notice}");
-    }
-}
-
 /// `name` is what the command was called as.
 pub async fn run(name: &str, args: Args, route: Route) -> Result<u8, Failure> {
     let change = match name {
@@ -47,13 +38,15 @@ pub async fn run(name: &str, args: Args, route: Route) -> Result<u8, Failure> {
             _ if operand.is_empty() => {
                 return Err(ErrorCode::Usage.because("illegally formed destination: ").into());
             }
-            "" => queues.extend(qmgr::queues(&server).await?.into_iter().map(|queue| queue.name)),
+            "" => {
+                queues.extend(cluster::queues(&server).await?.into_iter().map(|queue| queue.name))
+            }
             queue => queues.push(queue.to_owned()),
         }
     }
     for queue in queues {
-        match qmgr::configure(&server, Kind::Queue, &queue, change.clone()).await {
-            Ok(notices) => pass_on(name, &queue, notices),
+        match cluster::configure(&server, Kind::Queue, &queue, change.clone()).await {
+            Ok(notices) => cluster::pass_on(name, &queue, notices),
             Err(refusal) if refusal.code == ErrorCode::Unreachable => return Err(refusal.into()),
             Err(refusal) => refusals.push(refusal),
         }
@@ -74,6 +67,6 @@ pub struct Term {
 
 pub async fn terminate(name: &str, _: Term, route: Route) -> Result<u8, Failure> {
     let (server, off) = (route.server().await?, switch("scheduling", false));
-    pass_on(name, "the server", qmgr::configure(&server, Kind::Server, "", off).await?);
+    cluster::pass_on(name, "the server", cluster::configure(&server, Kind::Server, "", off).await?);
     finish(AFTER_QTERM, Vec::new()).map(|()| 0)
 }

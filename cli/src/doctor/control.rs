@@ -7,10 +7,10 @@ use k8s_openapi::api::admissionregistration::v1::{
 };
 use kube::{Api, Client, Config, Resource};
 use pbs_crds::{Condition, PbsJob, PbsQueue};
-use pbs_protocol::{Everything, NodeView, QueueView, RecordQuery, ServerView};
+use pbs_protocol::{NodeView, QueueView, RecordQuery, ServerView};
 
 use super::{Finding, Trouble, Verdict, listed, trouble};
-use crate::{Failure, report::read_records, server::Server};
+use crate::{Failure, cluster, report::read_records, server::Server};
 
 const POLICY: &str = "kube-pbs";
 const OLDEST_MINOR: u32 = 33;
@@ -118,9 +118,9 @@ fn is_set_aside(node: &NodeView) -> bool {
 impl Cluster {
     /// `only` are the names of the nodes to check, unless there are none.
     pub async fn read(server: &Server, only: &[String]) -> Result<Self, Trouble> {
-        let view = server.call(async |server| server.server(Everything {}).await).await??;
-        let (queues, _) = server.list(async |server| server.queues(Everything {}).await).await?;
-        let (mut nodes, _) = server.list(async |server| server.nodes(Everything {}).await).await?;
+        let view = cluster::server(server).await?;
+        let queues = cluster::queues(server).await?;
+        let mut nodes = cluster::nodes(server).await?;
         if let Some(name) = only.iter().find(|name| !nodes.iter().any(|n| n.name.answers_to(name)))
         {
             return trouble(format!("there is no node {name}"), "name nodes that pbsnodes lists");

@@ -36,7 +36,7 @@ pub async fn survey(
     args: &Args,
 ) -> Result<(Vec<Survey>, Finding), Trouble> {
     let query = JobQuery { selectors: vec![Selector::All], ..JobQuery::default() };
-    let (jobs, _) = runner.server.list(async |server| server.jobs(query.clone()).await).await?;
+    let (jobs, _) = crate::jobs::list(&runner.server, &query).await?;
     let owners: BTreeSet<_> = jobs.into_iter().map(|job| job.owner).collect();
     let owners = owners.into_iter().filter(|owner| owner != "guest").take(MOST_USERS);
     let users: Vec<_> = args.user.iter().cloned().chain(owners).collect();

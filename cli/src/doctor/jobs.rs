@@ -181,8 +181,7 @@ impl Runner {
             name: name.clone(),
         };
         let query = JobQuery { selectors: names.map(select).collect(), ..JobQuery::default() };
-        let (views, refusals) =
-            self.server.list(async |server| server.jobs(query.clone()).await).await?;
+        let (views, refusals) = crate::jobs::list(&self.server, &query).await?;
         if let Some(refusal) = refusals.into_iter().find(|own| own.code != ErrorCode::UnknownJob) {
             return Err(refusal.into());
         }

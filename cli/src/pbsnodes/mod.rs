@@ -18,11 +18,10 @@ pub(crate) use torque::attributes as torque_attributes;
 
 use self::openpbs::{Format, Summary};
 use crate::{
-    Failure,
+    Failure, cluster,
     dialect::{self, Site},
-    finish, qmgr,
+    finish,
     server::{Route, Server},
-    switches,
 };
 
 const NO_NODES: u8 = 2;
@@ -101,7 +100,7 @@ pub async fn run(name: &str, args: Args, route: Route) -> Result<u8, Failure> {
 
 async fn serve(name: &str, mut args: Args, route: Route) -> Result<u8, Failure> {
     let server = route.server().await?;
-    let mut nodes = qmgr::nodes(&server).await?;
+    let mut nodes = cluster::nodes(&server).await?;
     if nodes.is_empty() {
         if !args.quiet {
             writeln!(io::stderr(), "{name}: No nodes found")?;
@@ -115,15 +114,9 @@ async fn serve(name: &str, mut args: Args, route: Route) -> Result<u8, Failure> 
     let settings = args.settings();
     if !settings.is_empty() {
         for NodeView { name: node, .. } in &nodes {
-            match qmgr::configure(
-                &server,
-                Kind::Node,
-                node.as_str(),
-                Change::Edit(settings.clone()),
-            )
-            .await
-            {
-                Ok(notices) if !args.quiet => switches::pass_on(name, node.as_str(), notices),
+            let change = Change::Edit(settings.clone());
+            match cluster::configure(&server, Kind::Node, node.as_str(), change).await {
+                Ok(notices) if !args.quiet => cluster::pass_on(name, node.as_str(), notices),
                 Ok(_) => {}
                 // It would be the same for every node.
                 Err(refusal)

@@ -6,7 +6,6 @@ mod session;
 
 use std::io::{self, IsTerminal, Read, Write};
 
-pub(crate) use objects::{configure, nodes, queues};
 use pbs_crds::attributes;
 use pbs_syntax::{
     ErrorCode, Refusal,

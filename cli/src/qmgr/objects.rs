@@ -1,14 +1,11 @@
-//! Reading and changing the server's objects, for `qmgr` and its relatives.
+//! The server's objects of every kind, in the one form that `qmgr` lists and prints.
 
 use pbs_crds::attributes;
-use pbs_protocol::{
-    Answer, Change, Configure, Everything, NodeView, QueueView, ReservationView, ServerView,
-};
-use pbs_syntax::{NodeName, Refusal, qmgr::Kind};
+use pbs_protocol::{Answer, NodeView, QueueView, ReservationView, ServerView};
+use pbs_syntax::{NodeName, qmgr::Kind};
 use serde_json::{Value, json};
-use uuid::Uuid;
 
-use crate::{pbsnodes, server::Server};
+use crate::{cluster, pbsnodes, server::Server};
 
 /// An object of any kind.
 pub struct Object {
@@ -61,42 +58,14 @@ impl From<ReservationView> for Object {
     }
 }
 
-/// A list of objects has no refusal but one of the whole.
-fn whole<T>((items, mut refusals): (Vec<T>, Vec<Refusal>)) -> Answer<Vec<T>> {
-    refusals.pop().map_or(Ok(items), Err)
-}
-
-pub async fn queues(server: &Server) -> Answer<Vec<QueueView>> {
-    whole(server.list(async |server| server.queues(Everything {}).await).await?)
-}
-
-pub async fn nodes(server: &Server) -> Answer<Vec<NodeView>> {
-    whole(server.list(async |server| server.nodes(Everything {}).await).await?)
-}
-
 pub async fn all(server: &Server, kind: Kind) -> Answer<Vec<Object>> {
     fn objects(views: Vec<impl Into<Object>>) -> Vec<Object> {
         views.into_iter().map(Into::into).collect()
     }
     Ok(match kind {
-        Kind::Server => {
-            vec![server.call(async |server| server.server(Everything {}).await).await??.into()]
-        }
-        Kind::Queue => objects(queues(server).await?),
-        Kind::Node => objects(nodes(server).await?),
-        Kind::Reservation => objects(whole(
-            server.list(async |server| server.reservations(Everything {}).await).await?,
-        )?),
+        Kind::Server => vec![cluster::server(server).await?.into()],
+        Kind::Queue => objects(cluster::queues(server).await?),
+        Kind::Node => objects(cluster::nodes(server).await?),
+        Kind::Reservation => objects(cluster::reservations(server).await?),
     })
-}
-
-/// Makes a change, and returns the server's notices about it.
-pub async fn configure(
-    server: &Server,
-    kind: Kind,
-    name: &str,
-    change: Change,
-) -> Answer<Vec<String>> {
-    let request = Configure { token: Uuid::new_v4(), kind, name: name.to_owned(), change };
-    Ok(server.call(async |server| server.configure(request.clone()).await).await??.notices)
 }

@@ -13,7 +13,10 @@ use super::{
     objects::{self, Object},
     output,
 };
-use crate::server::{Route, Server};
+use crate::{
+    cluster,
+    server::{Route, Server},
+};
 
 /// What came of a command. Notices and refusals go with their objects' names.
 #[derive(Default)]
@@ -160,7 +163,7 @@ async fn change(server: &Server, command: &Command, outcome: &mut Outcome) -> An
         false => command.names.clone(),
     };
     for name in names {
-        match objects::configure(server, command.kind, &name, change.clone()).await {
+        match cluster::configure(server, command.kind, &name, change.clone()).await {
             Ok(notices) => {
                 outcome.notices.extend(notices.into_iter().map(|text| (name.clone(), text)))
             }

@@ -12,7 +12,7 @@ use pbs_protocol::{JobQuery, JobView, Record, RecordQuery, Selector};
 use pbs_syntax::{Duration, ErrorCode, JobId, Size};
 
 use crate::{
-    Failure,
+    Failure, jobs,
     report::{read_records, torque},
     server::Route,
 };
@@ -201,8 +201,7 @@ pub async fn run(name: &str, args: Args, route: Route) -> Result<u8, Failure> {
     for id in args.jobs.iter().copied() {
         let query =
             JobQuery { selectors: vec![Selector::Id(id)], history: true, ..Default::default() };
-        let (jobs, mut complaints) =
-            server.list(async |server| server.jobs(query.clone()).await).await?;
+        let (jobs, mut complaints) = jobs::list(&server, &query).await?;
         let mut records = Vec::new();
         for only_kept in [false, true] {
             let query = RecordQuery { job: Some(id), only_kept, ..RecordQuery::default() };
