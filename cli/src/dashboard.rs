@@ -36,7 +36,6 @@ const HEADERS: [(&str, &str); 5] = [
 
 /// Serve the dashboard on this machine, and print its address
 #[derive(clap::Parser)]
-#[command(version)]
 pub struct Args {
     /// Port on 127.0.0.1 [default: any that is free]
     #[arg(short, long)]

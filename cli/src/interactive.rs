@@ -5,7 +5,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pbs_crds::Phase;
 use pbs_protocol::{Cancel, Selector, TerminalCall};
 use pbs_syntax::{ErrorCode, JobId, Refusal, TerminalRequest};
 use rustix::termios::{self, OptionalActions, Termios};
@@ -14,7 +13,7 @@ use tokio::{
     sync::mpsc,
 };
 
-use crate::{Failure, server::Server};
+use crate::{Failure, jobs, server::Server};
 
 /// As long as the job waits for its client.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -61,9 +60,9 @@ async fn session(server: &Server, id: JobId) -> Result<u8, Failure> {
     let since = Instant::now();
     loop {
         let job = server.job(Selector::Id(id)).await?;
-        if job.session.is_some_and(|session| session > 0) {
+        if jobs::session(&job).is_some() {
             break;
-        } else if job.status.phase.is_some_and(Phase::is_final) {
+        } else if jobs::is_finished(&job) {
             return Err(ErrorCode::BadInput
                 .because(format!(
                     "job {id} did not start: {}",

@@ -29,7 +29,6 @@ const ALLOWANCES: &[&str] = &["share", "maxRunning", "maxCores"];
 
 /// Replay a workload trace through the scheduler
 #[derive(clap::Parser)]
-#[command(version)]
 pub struct Args {
     /// A job log in the Standard Workload Format, plain or gzipped
     trace: PathBuf,

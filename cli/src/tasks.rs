@@ -16,7 +16,7 @@ const FOR_REAL_SSH: &str = "DfJLNOpRWw";
 
 /// Run a program on the slots of this job
 #[derive(clap::Parser)]
-#[command(version, disable_help_flag = true)]
+#[command(disable_help_flag = true)]
 pub struct Pbsdsh {
     /// Run only on the first COUNT slots
     #[arg(short = 'c', group = "where")]

@@ -22,7 +22,7 @@ use pbs_syntax::{ErrorCode, Refusal};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::{jobs::Runner, probe::Probe};
-use crate::{Failure, server::Route};
+use crate::{Failure, attributes::one_line, server::Route};
 
 /// Check the cluster, layer by layer
 #[derive(clap::Parser)]
@@ -117,7 +117,7 @@ type Verdict = Result<Finding, Trouble>;
 struct Stopped;
 
 fn say(mark: &str, layer: &str, text: &str) {
-    let text = text.trim().replace(char::is_control, " ");
+    let text = one_line(text.trim());
     let _ = writeln!(io::stdout(), "{mark:<6}{layer:<16}{text}");
 }
 

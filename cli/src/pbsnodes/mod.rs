@@ -18,7 +18,9 @@ pub(crate) use torque::attributes as torque_attributes;
 
 use self::openpbs::{Format, Summary};
 use crate::{
-    Failure, cluster,
+    Failure,
+    attributes::one_line,
+    cluster,
     dialect::{self, Site},
     finish,
     server::{Route, Server},
@@ -199,15 +201,13 @@ fn is_in(state: &str, filter: &str) -> Option<bool> {
 
 /// The node's note, which cannot start a line of its own.
 fn note(node: &NodeView) -> String {
-    node.spec.note.clone().unwrap_or_default().replace(char::is_control, " ")
+    one_line(node.spec.note.as_deref().unwrap_or_default()).into_owned()
 }
 
 /// Those that have a value.
 fn present<const N: usize>(attributes: [(&str, String); N]) -> Vec<(String, String)> {
     let attributes = attributes.into_iter().filter(|(_, value)| !value.is_empty());
-    attributes
-        .map(|(label, value)| (label.to_owned(), value.replace(char::is_control, " ")))
-        .collect()
+    attributes.map(|(label, value)| (label.to_owned(), one_line(&value).into_owned())).collect()
 }
 
 fn blocks(nodes: &[NodeView], attributes: fn(&NodeView) -> Vec<(String, String)>) -> String {

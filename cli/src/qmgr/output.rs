@@ -4,6 +4,7 @@ use pbs_crds::attributes;
 use pbs_syntax::qmgr::{Kind, Setting};
 
 use super::objects::Object;
+use crate::attributes::one_line;
 
 const LINE_WIDTH: usize = 80;
 const TAB_WIDTH: usize = 8;
@@ -20,9 +21,7 @@ pub fn list(object: &Object, asked: &[Setting]) -> String {
     {
         text += &format!("\t{label} = ");
         let mut column = TAB_WIDTH + label.len() + " = ".len();
-        for (position, piece) in
-            value.replace(char::is_control, " ").split_inclusive(',').enumerate()
-        {
+        for (position, piece) in one_line(value).split_inclusive(',').enumerate() {
             if position > 0 && column + piece.len() >= LINE_WIDTH {
                 text += "\n\t\t";
                 column = 2 * TAB_WIDTH;

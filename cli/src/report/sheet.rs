@@ -6,6 +6,8 @@ use jiff::{Timestamp, tz::TimeZone};
 use pbs_syntax::{Duration, Size};
 use serde_json::{Value, json};
 
+use crate::attributes::one_line;
+
 pub type Row = Vec<(&'static str, Cell)>;
 
 /// `None` is a value that is not known, or does not apply.
@@ -46,7 +48,7 @@ impl Cell {
 
     pub fn for_people(&self, zone: &TimeZone) -> String {
         let shown = match self {
-            Self::Text(text) => text.as_ref().map(|text| text.replace(char::is_control, " ")),
+            Self::Text(text) => text.as_ref().map(|text| one_line(text).into_owned()),
             Self::Whole(number) => number.map(|number| number.to_string()),
             Self::Real(number) => number.map(|number| format!("{number:.2}")),
             Self::Share(share) => share.map(|share| format!("{:.0}%", 100.0 * share)),

@@ -13,7 +13,6 @@ use install::Places;
 
 /// Add and remove submit hosts outside Kubernetes
 #[derive(clap::Parser)]
-#[command(version)]
 pub struct Args {
     #[command(subcommand)]
     action: Action,

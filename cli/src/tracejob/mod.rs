@@ -12,7 +12,9 @@ use pbs_protocol::{JobQuery, JobView, Record, RecordQuery, Selector};
 use pbs_syntax::{Duration, ErrorCode, JobId, Size};
 
 use crate::{
-    Failure, jobs,
+    Failure,
+    attributes::one_line,
+    jobs,
     report::{read_records, torque},
     server::Route,
 };
@@ -92,7 +94,7 @@ fn events(job: &JobView, records: &[Record], now: Timestamp) -> Vec<Event> {
     let mut add = |at, log, class, message| events.push(Event { at, log, class, message });
     let JobView { id, owner, created_at, options, status, .. } = job;
     let name = options.job_name.as_deref().unwrap_or_default();
-    let queue = status.queue.as_ref().or(options.queue.as_ref()).map_or("", String::as_str);
+    let queue = jobs::queue(job).unwrap_or_default();
     let message = format!("Job Queued, owner = {owner}, job name = {name}, queue = {queue}");
     add(*created_at, 'S', Class::Job, message);
     for warning in &status.warnings {
@@ -127,13 +129,12 @@ fn events(job: &JobView, records: &[Record], now: Timestamp) -> Vec<Event> {
     }
     // What has no record yet.
     let has_ended = records.iter().any(|record| !record.close.requeued);
-    let is_final = status.phase.is_some_and(|phase| phase.is_final());
     let latest = status.runs.last().filter(|_| id.index().is_none() && status.array.is_none());
     let start = latest.map(|run| run.started_at).or(status.started_at);
     if let Some(at) = start.filter(|_| !has_ended && status.exec_host.is_some()) {
         add(at, 'S', Class::Job, run(&status.exec_host));
     }
-    match (&status.comment, is_final) {
+    match (&status.comment, jobs::is_finished(job)) {
         (Some(comment), false) => add(now, 'L', Class::Sched, comment.clone()),
         (comment, true) if !has_ended => {
             let phase = status.phase.map(|phase| format!("{phase:?}"));
@@ -176,7 +177,7 @@ impl Args {
     fn row(&self, event: &Event, zone: &TimeZone) -> String {
         let mut row = format!("{:<20} {:<5}", torque::time(event.at, zone), event.log);
         let (width, mut column) = (self.width.map_or(usize::MAX, usize::from), INDENT);
-        for word in event.message.replace(char::is_control, " ").split_whitespace() {
+        for word in one_line(&event.message).split_whitespace() {
             let length = word.chars().count();
             if column > INDENT && column + 1 + length > width {
                 row += &format!("\n{:INDENT$}", "");
