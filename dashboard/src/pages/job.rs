@@ -47,9 +47,7 @@ pub fn walltime_limit(job: &JobView) -> Option<u64> {
 }
 
 pub fn resources(list: &ResourceList) -> Vec<(String, String)> {
-    let names = serde_json::json!(list);
-    let names = names.as_object().into_iter().flat_map(|list| list.keys());
-    names.filter_map(|name| Some((name.clone(), list.shown(name)?))).collect()
+    list.keys().filter_map(|name| Some((name.clone(), list.shown(name)?))).collect()
 }
 
 pub fn page(job: &JobView, now: Timestamp) -> JobPage<'_> {
