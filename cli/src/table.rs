@@ -13,8 +13,10 @@ use pbs_syntax::{ErrorCode, Refusal};
 use crate::{
     Failure, Route,
     control::{self, Holds},
-    dashboard, deciding, doctor, import, logs, maui, pbsnodes, qalter, qdel, qmgr, qselect, qstat,
-    qsub, report, simulate, submit_host, switches, tasks, tracejob,
+    dashboard, deciding, doctor, import, logs,
+    maui::{checkjob, showq, showstart},
+    pbsnodes, qalter, qdel, qmgr, qselect, qstat, qsub, report, simulate, submit_host, switches,
+    tasks, tracejob,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -74,9 +76,9 @@ static COMMANDS: &[Command] = &[
     command!("qsig", control::Signal::command, control::signal),
     command!("qrerun", control::Rerun::command, control::rerun),
     command!("qrun", control::Run::command, control::run).exiting(SWITCH),
-    command!("showq", maui::Showq::command, maui::showq).exiting(ONE),
-    command!("showstart", maui::Showstart::command, maui::showstart).exiting(ONE),
-    command!("checkjob", maui::Checkjob::command, maui::checkjob).exiting(ONE),
+    command!("showq", showq).exiting(ONE),
+    command!("showstart", showstart).exiting(ONE),
+    command!("checkjob", checkjob).exiting(ONE),
     command!("logs", logs),
     command!("tracejob", tracejob).exiting(ONE),
     // These talk only to the job's supervisors, and MPI start-up waits for them: no runtime.
