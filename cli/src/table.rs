@@ -16,7 +16,8 @@ use crate::{
     dashboard, deciding, doctor, import, logs,
     maui::{checkjob, showq, showstart},
     pbsnodes, qalter, qdel, qmgr, qselect, qstat, qsub, report, simulate, submit_host, switches,
-    tasks, tracejob,
+    tasks::{pbsdsh, remote_shell},
+    tracejob,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -82,13 +83,13 @@ static COMMANDS: &[Command] = &[
     command!("logs", logs),
     command!("tracejob", tracejob).exiting(ONE),
     // These talk only to the job's supervisors, and MPI start-up waits for them: no runtime.
-    Command::new("pbsdsh", tasks::Pbsdsh::command, |command, words, _| {
-        Ok(tasks::pbsdsh(&command.parse(words))?)
+    Command::new("pbsdsh", pbsdsh::Args::command, |command, words, _| {
+        Ok(pbsdsh::run(&command.parse(words))?)
     })
     .exiting(ONE),
-    Command::new("pbs_tmrsh", tasks::tmrsh_definition, |command, words, _| {
+    Command::new("pbs_tmrsh", remote_shell::tmrsh_definition, |command, words, _| {
         command.answer_help(&words);
-        Ok(tasks::tmrsh(&words)?)
+        Ok(remote_shell::tmrsh(&words)?)
     })
     .exiting(AS_SSH),
     Command::new("ssh", hidden, stand_in).exiting(AS_SSH),
@@ -115,7 +116,7 @@ fn hidden() -> clap::Command {
 }
 
 fn stand_in(command: &Command, words: Vec<OsString>, _: Route) -> Result<u8, Failure> {
-    Ok(tasks::stand_in(command.name, &words)?)
+    Ok(remote_shell::stand_in(command.name, &words)?)
 }
 
 fn switch(about: &'static str) -> clap::Command {

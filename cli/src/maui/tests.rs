@@ -1,4 +1,3 @@
-
 use clap::Parser;
 use pbs_protocol::NodeView;
 use serde_json::{from_value, json};
