@@ -1,16 +1,15 @@
 //! `kube-pbs report`: what the jobs that have ended used.
 
 mod figures;
+mod listing;
 mod sheet;
+mod summary;
 mod swf;
 #[cfg(test)]
 pub mod tests;
 pub mod torque;
 
-use std::{
-    collections::BTreeMap,
-    io::{self, BufWriter, Write},
-};
+use std::io::{self, BufWriter, Write};
 
 use clap::ValueEnum;
 use jiff::{Span, Timestamp, Zoned, civil::DateTime, tz::TimeZone};
@@ -18,8 +17,9 @@ use pbs_protocol::{Head, Record, RecordQuery};
 use pbs_syntax::ErrorCode;
 
 use self::{
-    figures::Figures,
-    sheet::{Cell, Row, Sheet},
+    listing::{IN_TABLE, row_of},
+    sheet::{Row, Sheet},
+    summary::{Key, Summary},
 };
 use crate::{
     Failure,
@@ -59,15 +59,6 @@ pub struct Args {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-enum Key {
-    User,
-    Group,
-    Account,
-    Project,
-    Queue,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
     Table,
     Csv,
@@ -92,120 +83,6 @@ fn read_time(text: &str) -> Result<Timestamp, String> {
 fn user_of(head: &Head) -> String {
     let guest = |namespace| format!("{}/{namespace}", head.owner);
     head.guest_of.as_ref().map_or_else(|| head.owner.clone(), guest)
-}
-
-impl Key {
-    fn of(self, head: &Head) -> Label {
-        match self {
-            Self::User => ("user", Some(user_of(head))),
-            Self::Group => ("group", Some(head.group_name.clone())),
-            Self::Account => ("account", head.account.clone()),
-            Self::Project => ("project", head.project.clone()),
-            Self::Queue => ("queue", head.queue.clone()),
-        }
-    }
-}
-
-/// The name of a key, and a record's value for it.
-type Label = (&'static str, Option<String>);
-
-struct Summary {
-    groups: Vec<(Key, BTreeMap<Label, Figures>)>,
-    all: Figures,
-    has_whole_arrays: bool,
-}
-
-impl Summary {
-    fn by(keys: &[Key]) -> Self {
-        let keys = if keys.is_empty() { &[Key::User, Key::Account, Key::Queue] } else { keys };
-        let groups = keys.iter().map(|key| (*key, BTreeMap::new())).collect();
-        Self { groups, all: Figures::default(), has_whole_arrays: false }
-    }
-
-    fn add(&mut self, record: &Record) {
-        for (key, groups) in &mut self.groups {
-            groups.entry(key.of(&record.head)).or_default().add(record);
-        }
-        self.all.add(record);
-        self.has_whole_arrays |= record.array.is_some();
-    }
-
-    fn rows(&self) -> impl Iterator<Item = Row> {
-        let groups = self.groups.iter().flat_map(|(_, groups)| groups);
-        groups.chain([(&("all", None), &self.all)]).map(|((key, name), figures)| {
-            let label = vec![("by", Cell::text(key)), ("name", Cell::Text(name.clone()))];
-            [label, figures.usage(), figures.sizing()].concat()
-        })
-    }
-
-    fn show(&self, zone: &TimeZone) -> String {
-        let mut text = String::new();
-        for (_, groups) in self.groups.iter().filter(|(_, groups)| !groups.is_empty()) {
-            let rows = groups.iter().map(|((key, name), figures)| {
-                [vec![(*key, Cell::Text(name.clone()))], figures.usage()].concat()
-            });
-            text += &(sheet::table(&rows.collect::<Vec<_>>(), zone) + "\n");
-        }
-        for (name, cell) in [self.all.usage(), self.all.sizing()].concat() {
-            text += &format!("{:<22}{:>12}\n", name.replace('_', " "), cell.for_people(zone));
-        }
-        if self.has_whole_arrays {
-            text +=
-                "\nSome arrays have only a summary, so waits, peaks and memory are estimates.\n";
-        }
-        text
-    }
-}
-
-/// The columns of `--jobs` that fit a terminal.
-const IN_TABLE: &[&str] = &[
-    "id",
-    "name",
-    "user",
-    "queue",
-    "cores",
-    "ended",
-    "wait",
-    "walltime",
-    "cpu_time",
-    "peak_memory",
-    "exit_status",
-    "reason",
-];
-
-fn row_of(record: &Record) -> Row {
-    let Record { head, close, used, .. } = record;
-    let resources = head.options.resources.iter().map(|(name, value)| format!("{name}={value}"));
-    vec![
-        ("id", Cell::text(record.id())),
-        ("attempt", u64::from(head.attempt).into()),
-        ("jobs", record.tally().total().into()),
-        ("name", Cell::text(&head.job_name)),
-        ("user", Cell::text(user_of(head))),
-        ("group", Cell::text(&head.group_name)),
-        ("account", Cell::Text(head.account.clone())),
-        ("project", Cell::Text(head.project.clone())),
-        ("queue", Cell::Text(head.queue.clone())),
-        ("resources", Cell::text(resources.collect::<Vec<_>>().join(","))),
-        ("nodes", head.nodes.into()),
-        ("cores", head.cores.into()),
-        ("gpus", head.gpus.into()),
-        ("requested_memory", Cell::Bytes(head.requested_memory)),
-        ("requested_walltime", Cell::Seconds(head.requested_walltime)),
-        ("exec_host", Cell::Text(head.exec_host.clone())),
-        ("submitted", Cell::Time(Some(head.created_at))),
-        ("started", Cell::Time(head.started_at)),
-        ("ended", Cell::Time(Some(close.ended_at))),
-        ("wait", Cell::Seconds(record.wait())),
-        ("walltime", Cell::Seconds(Some(used.walltime))),
-        ("cpu_time", Cell::Seconds(Some(used.cpu_time))),
-        ("peak_memory", Cell::Bytes(Some(used.peak_memory))),
-        ("bytes_read", Cell::Bytes(Some(used.bytes_read))),
-        ("bytes_written", Cell::Bytes(Some(used.bytes_written))),
-        ("exit_status", Cell::Whole(close.exit_status.map(i64::from))),
-        ("reason", Cell::text(format!("{:?}", close.reason))),
-        ("comment", Cell::text(&close.comment)),
-    ]
 }
 
 /// Hands each record to `take` a page at a time, since there may be millions.
