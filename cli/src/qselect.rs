@@ -2,7 +2,7 @@
 
 use std::{cmp::Ordering, fmt::Write, str::FromStr};
 
-use clap::{ArgAction, Parser};
+use clap::{ArgAction, Parser, builder::NonEmptyStringValueParser};
 use jiff::{Timestamp, Zoned};
 use pbs_crds::Dialect;
 use pbs_protocol::{JobQuery, JobView};
@@ -35,7 +35,8 @@ pub struct Args {
     #[arg(short = 'P')]
     project: Option<String>,
     /// In this queue
-    #[arg(short = 'q')]
+    // An empty variable in `qdel $(qselect -q "$queue")` must not mean every queue.
+    #[arg(short = 'q', value_parser = NonEmptyStringValueParser::new())]
     queue: Option<String>,
     /// In an execution queue
     #[arg(short = 'e')]
@@ -200,6 +201,12 @@ mod tests {
         let args = Args::try_parse_from(options.split_whitespace()).unwrap();
         let jobs = crate::samples::jobs().into_iter().filter(|job| args.selects(job, dialect));
         jobs.map(|job| job.id.number.to_string()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn an_empty_queue_is_not_every_queue() {
+        assert!(Args::try_parse_from(["qselect", "-q", ""]).is_err());
+        assert!(Args::try_parse_from(["qselect", "-q", "@pbs"]).is_ok());
     }
 
     #[test]
