@@ -10,7 +10,7 @@ use super::{not_ours, own_environment};
 /// The options of ssh and rsh that take a value.
 const WITH_VALUE: &str = "BbcDEeFIiJLlmOoPpQRSWw";
 /// The options that ask for more than running a command, which only the real program can do.
-const FOR_REAL_SSH: &str = "DfJLNOpRWw";
+const FOR_REAL_SSH: &str = "DfGJLNOpRsWw";
 
 /// `[options] [user@]host [options] [command...]`, as ssh and rsh read it.
 #[derive(Debug, Default, PartialEq)]
@@ -51,6 +51,12 @@ impl RemoteCall {
         (!call.host.is_empty()).then_some(call)
     }
 
+    /// Whether it asks only to run a command as this user.
+    fn is_plain(&self) -> bool {
+        !self.flags.contains(|flag| FOR_REAL_SSH.contains(flag))
+            && (self.user.is_none() || self.user == env::var("USER").ok())
+    }
+
     /// The command goes to the user's shell, with the caller's environment and directory.
     fn run(&self, job: &Allocation, node: &NodeName) -> io::Result<u8> {
         let mut words = vec![env::var("SHELL").unwrap_or("/bin/sh".into())];
@@ -86,11 +92,8 @@ pub fn tmrsh(args: &[OsString]) -> io::Result<u8> {
 
 /// Stands in for `ssh` or `rsh`: what is for the job's own nodes stays inside the job.
 pub fn stand_in(name: &str, args: &[OsString]) -> io::Result<u8> {
-    let is_plain = |call: &RemoteCall| {
-        !call.flags.contains(|flag| FOR_REAL_SSH.contains(flag))
-            && (call.user.is_none() || call.user == env::var("USER").ok())
-    };
-    if let (Some(call), Ok(job)) = (RemoteCall::read(args).filter(is_plain), Allocation::own())
+    if let (Some(call), Ok(job)) =
+        (RemoteCall::read(args).filter(RemoteCall::is_plain), Allocation::own())
         && let Some(node) = job.find(&call.host)
     {
         return call.run(&job, node);
@@ -113,6 +116,19 @@ pub fn stand_in(name: &str, args: &[OsString]) -> io::Result<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_is_not_a_command_is_left_to_the_real_program() {
+        for (line, is_plain) in [
+            ("-x n2 ls -s", true),
+            ("-G n2", false),
+            ("-s n2 sftp", false),
+            ("-L 8080:localhost:80 n2", false),
+        ] {
+            let words: Vec<_> = line.split(' ').map(Into::into).collect();
+            assert_eq!(RemoteCall::read(&words).unwrap().is_plain(), is_plain, "{line}");
+        }
+    }
 
     #[test]
     fn options_may_stand_on_either_side_of_the_host() {
