@@ -45,18 +45,21 @@ pub async fn attach(server: &Server, id: JobId) -> Result<u8, Failure> {
     }
     let is_left =
         futures::future::select_all(leaving.iter_mut().map(|signal| Box::pin(signal.recv())));
-    tokio::select! {
-        result = session(server, id) => result,
-        _ = is_left => {
-            let cancel = Cancel { jobs: Some(vec![id]), ..Cancel::default() };
-            server.call(async |server| server.cancel(cancel.clone()).await).await?;
-            Err(ErrorCode::BadInput.because(format!("Job {id} is being deleted")).into())
-        }
-    }
+    let failure = tokio::select! {
+        result = session(server, id) => match result {
+            // Nobody reads the output any more, as in `qsub -I -x yes | head`.
+            Err(failure) if failure.0.is_empty() => failure,
+            result => return result,
+        },
+        _ = is_left => ErrorCode::BadInput.because(format!("Job {id} is being deleted")).into(),
+    };
+    let cancel = Cancel { jobs: Some(vec![id]), ..Cancel::default() };
+    server.call(async |server| server.cancel(cancel.clone()).await).await?;
+    Err(failure)
 }
 
 async fn session(server: &Server, id: JobId) -> Result<u8, Failure> {
-    println!("qsub: waiting for job {id} to start");
+    writeln!(io::stdout(), "qsub: waiting for job {id} to start")?;
     let since = Instant::now();
     loop {
         let job = server.job(Selector::Id(id)).await?;
@@ -72,7 +75,7 @@ async fn session(server: &Server, id: JobId) -> Result<u8, Failure> {
         }
         tokio::time::sleep((since.elapsed() / 10).clamp(POLL / 5, 10 * POLL)).await;
     }
-    println!("qsub: job {id} ready\n");
+    writeln!(io::stdout(), "qsub: job {id} ready\n")?;
     let raw = RawMode::enter();
     tokio::select! {
         result = show_output(server, id) => result?,
@@ -80,7 +83,7 @@ async fn session(server: &Server, id: JobId) -> Result<u8, Failure> {
     }
     drop(raw);
     let code = crate::qsub::await_end(server, id).await?;
-    println!("\nqsub: job {id} completed");
+    let _ = writeln!(io::stdout(), "\nqsub: job {id} completed");
     Ok(code)
 }
 
