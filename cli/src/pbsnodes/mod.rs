@@ -7,7 +7,7 @@ mod torque;
 
 use std::io::{self, Write};
 
-use clap::ArgGroup;
+use clap::{ArgGroup, builder::NonEmptyStringValueParser};
 use pbs_crds::{Dialect, attributes};
 use pbs_protocol::{Change, NodeView};
 use pbs_syntax::{
@@ -61,9 +61,9 @@ pub struct Args {
     /// Print OpenPBS's attributes in this format
     #[arg(short = 'F', ignore_case = true)]
     format: Option<Format>,
-    /// With -F dsv, what separates the attributes
-    #[arg(short = 'D', default_value = "|", requires = "format")]
-    delimiter: String,
+    /// With -F dsv, what separates the attributes [default: |]
+    #[arg(short = 'D', requires = "format", value_parser = NonEmptyStringValueParser::new())]
+    delimiter: Option<String>,
     /// Take the nodes offline; their jobs go on
     #[arg(short = 'o', group = "change")]
     offline: bool,
@@ -93,6 +93,9 @@ pub struct Args {
 }
 
 pub async fn run(name: &str, args: Args, route: Route) -> Result<u8, Failure> {
+    if args.delimiter.is_some() && matches!(args.format, Some(Format::Json)) {
+        return Err(ErrorCode::Usage.because("-D is only for -F dsv").into());
+    }
     let is_quiet = args.quiet;
     match serve(name, args, route).await {
         Err(Failure(refusals)) if is_quiet => Ok(u8::from(!refusals.is_empty())),
@@ -144,7 +147,9 @@ async fn show(server: &Server, args: &Args, nodes: &[NodeView]) -> Result<String
     Ok(match (args.format, summary, site.dialect) {
         _ if args.xml => torque::xml(nodes),
         (Some(Format::Json), ..) => openpbs::json(nodes, summary, &site, jiff::Timestamp::now()),
-        (Some(Format::Dsv), ..) => openpbs::dsv(nodes, summary, &args.delimiter),
+        (Some(Format::Dsv), ..) => {
+            openpbs::dsv(nodes, summary, args.delimiter.as_deref().unwrap_or("|"))
+        }
         (None, Some(summary), _) => openpbs::table(nodes, summary),
         (None, None, Dialect::Torque) if args.list => torque::states(nodes, args.with_notes),
         (None, None, Dialect::OpenPbs) if args.list => openpbs::states(nodes),

@@ -1,3 +1,4 @@
+use clap::Parser;
 use insta::assert_snapshot;
 use serde_json::{from_value, json};
 
@@ -61,4 +62,10 @@ fn filters_follow_torque() {
     assert_eq!(listed("down"), [0, 0, 0, 1, 1]);
     assert_eq!(listed("active"), [0, 1, 1, 0, 0]);
     assert_eq!(is_in("free", "n01"), None);
+}
+
+#[test]
+fn a_delimiter_is_not_empty() {
+    let read = |delimiter| Args::try_parse_from(["pbsnodes", "-F", "dsv", "-D", delimiter]);
+    assert!(read(";").is_ok() && read("").is_err());
 }
