@@ -96,6 +96,20 @@ fn every_way_of_asking_becomes_chunks() {
 }
 
 #[test]
+fn a_task_that_wants_a_whole_node_gets_one_of_its_own() {
+    for (tasks, expected, is_exclusive) in [
+        ("tasks=2:lprocs=4:place=core", "2x4", false),
+        ("tasks=2:lprocs=4:place=node", "2x4 apart", true),
+        ("tasks=2:lprocs=all", "2x1 apart", true),
+    ] {
+        let (_, terms, warnings) = read(&format!("#PBS -L {tasks}\ntrue\n")).unwrap();
+        assert_eq!(shape(&terms.request), expected, "{tasks}");
+        assert_eq!(terms.request.exclusive, is_exclusive, "{tasks}");
+        assert!(warnings.is_empty(), "{tasks}: {warnings:?}");
+    }
+}
+
+#[test]
 fn refusals_name_the_value_and_the_fix() {
     let refusals = [
         "-l mem=4qb",
