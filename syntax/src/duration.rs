@@ -64,7 +64,7 @@ impl fmt::Display for Duration {
     }
 }
 
-crate::resources::text_schema!(Duration);
+crate::scalar::text_schema!(Duration);
 
 #[cfg(test)]
 mod tests {

@@ -199,8 +199,8 @@ pub fn is_system_uid(uid: u32) -> bool {
     uid < 1000 || uid == 65_534
 }
 
-crate::resources::text_schema!(JobId);
-crate::resources::text_schema!(NodeName);
+crate::scalar::text_schema!(JobId);
+crate::scalar::text_schema!(NodeName);
 
 #[cfg(test)]
 mod tests {

@@ -144,7 +144,7 @@ impl FromIterator<u32> for IndexSet {
     }
 }
 
-crate::resources::text_schema!(IndexSet);
+crate::scalar::text_schema!(IndexSet);
 
 #[cfg(test)]
 mod tests {

@@ -1,32 +1,14 @@
 //! Resource lists as written (`-l nodes=2:ppn=4,mem=8gb`), and which names mean something.
 
 use std::{
-    borrow::Cow,
     collections::BTreeMap,
-    fmt,
     ops::{Deref, DerefMut},
 };
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Duration, ErrorCode, Refusal, Size};
-
-/// Gives a type that serialises as text the schema of a string.
-macro_rules! text_schema {
-    ($name:ident) => {
-        impl schemars::JsonSchema for $name {
-            fn schema_name() -> std::borrow::Cow<'static, str> {
-                stringify!($name).into()
-            }
-
-            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-                schemars::json_schema!({"type": "string"})
-            }
-        }
-    };
-}
-pub(crate) use text_schema;
+use crate::{Duration, ErrorCode, Refusal, Scalar, Size};
 
 pub(crate) const SIZES: &[&str] = &["mem", "pmem", "vmem", "pvmem", "file"];
 pub(crate) const TIMES: &[&str] = &["walltime", "cput", "pcput"];
@@ -83,52 +65,6 @@ const STORED_BY_TORQUE: &[&str] = &[
     "var",
     "vcores",
 ];
-
-/// A value that YAML may hold as a number or as text: `nodes: 2`, `nodes: "2:ppn=8"`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "NumberOrText")]
-pub struct Scalar(pub String);
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum NumberOrText {
-    Whole(i64),
-    // The API server lets `2.0` and `1e3` through as integers.
-    Real(f64),
-    Text(String),
-}
-
-impl From<NumberOrText> for Scalar {
-    fn from(value: NumberOrText) -> Self {
-        Self(match value {
-            NumberOrText::Whole(number) => number.to_string(),
-            NumberOrText::Real(number) => number.to_string(),
-            NumberOrText::Text(text) => text,
-        })
-    }
-}
-
-impl From<&str> for Scalar {
-    fn from(text: &str) -> Self {
-        Self(text.to_owned())
-    }
-}
-
-impl fmt::Display for Scalar {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl JsonSchema for Scalar {
-    fn schema_name() -> Cow<'static, str> {
-        "Scalar".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"x-kubernetes-int-or-string": true})
-    }
-}
 
 /// Resources by name, with their values as written.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -205,7 +141,6 @@ impl ResourceList {
                     let nodes = self.value("nodes").unwrap_or("1");
                     Some(format!("write nodes={nodes}:ppn={value}, with a colon before ppn"))
                 }
-
                 "memory" => Some(format!("write mem={value}")),
                 "time" | "wall" | "wtime" => Some(format!("write walltime={value}")),
                 "cores" | "cpu" => Some(format!("write ncpus={value}")),

@@ -73,7 +73,7 @@ impl fmt::Display for Size {
     }
 }
 
-crate::resources::text_schema!(Size);
+crate::scalar::text_schema!(Size);
 
 #[cfg(test)]
 mod tests {
