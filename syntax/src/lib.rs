@@ -5,6 +5,7 @@
 //! [`JobOptions::validate`] turns that into the typed [`Terms`] the operator works with.
 
 mod array;
+mod bounds;
 mod chunks;
 mod date;
 mod depend;
