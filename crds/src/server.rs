@@ -124,35 +124,7 @@ pub struct MailSettings {
 
 impl Default for PbsServerSpec {
     fn default() -> Self {
-        Self {
-            scheduling: true,
-            default_queue: None,
-            resources_default: ResourceList::default(),
-            resources_max: ResourceList::default(),
-            kill_delay: None,
-            managers: Vec::new(),
-            operators: Vec::new(),
-            acl_users: Vec::new(),
-            node_templates: Vec::new(),
-            shared_paths: Vec::new(),
-            mail: None,
-            submit_hosts: Vec::new(),
-            system_users: Vec::new(),
-            query_other_jobs: false,
-            server_name: Default::default(),
-            dialect: Default::default(),
-            comment: Default::default(),
-            keep_completed: Default::default(),
-            next_job_number: Default::default(),
-            max_job_array_size: Default::default(),
-            max_slot_limit: Default::default(),
-            acl_user_enable: Default::default(),
-            acl_hosts: Default::default(),
-            acl_host_enable: Default::default(),
-            caps: Default::default(),
-            policy: Default::default(),
-            requeue_after_silence: Default::default(),
-        }
+        serde_json::from_str("{}").expect("every setting has a default")
     }
 }
 
