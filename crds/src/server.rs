@@ -82,7 +82,7 @@ pub struct PbsServerSpec {
     /// The most elements that an array may have, if that is to be under 100,000.
     #[schemars(range(min = 1, max = 1_000_000_000))]
     pub max_job_array_size: Option<u32>,
-    /// The most elements of one array that may run at once.
+    /// The most elements of one array that may run at once. An array with a higher `%N` is refused.
     #[schemars(range(min = 1, max = 1_000_000_000))]
     pub max_slot_limit: Option<u32>,
     /// Set to false to switch `aclUsers` off.

@@ -77,7 +77,8 @@ pub struct HealthChecks {
     pub mounts: Vec<String>,
     /// Load average at which the node takes no more jobs (`$max_load`).
     pub max_load: Option<f64>,
-    /// Load average below which it takes them again (`$ideal_load`). Defaults to `maxLoad`.
+    /// Load average below which it takes them again (`$ideal_load`). Defaults to `maxLoad`, and
+    /// has no effect without it.
     pub ideal_load: Option<f64>,
     /// Seconds between checks. Defaults to 30.
     #[schemars(range(min = 1, max = 86_400))]
