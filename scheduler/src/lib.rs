@@ -14,7 +14,6 @@ mod history;
 mod limits;
 mod misfits;
 mod node;
-
 mod pass;
 mod placement;
 mod preemption;
@@ -37,7 +36,6 @@ pub use history::History;
 use jiff::Timestamp;
 pub use limits::{Limit, Scope, Unit, Who};
 pub use node::{Amount, Node, Share};
-
 use pbs_syntax::{Caps, NodeName, Policy, Preemption, Refusal, RunId};
 pub use reason::Wait;
 pub use reservation::{Access, Reservation};

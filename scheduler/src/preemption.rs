@@ -28,7 +28,7 @@ pub(crate) struct Pledge {
 }
 
 pub(crate) struct Preempting<'a> {
-    /// Of the queues that give way and have runs.
+    /// Of the queues that give way.
     lowest_priority: Option<i32>,
     misfits: Misfits,
     /// By node: free cores that suspended runs wait for, and the queues of those runs.

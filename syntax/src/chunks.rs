@@ -33,7 +33,7 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    pub(crate) fn new(count: u32, cores: u32) -> Self {
+    pub fn new(count: u32, cores: u32) -> Self {
         let names = Vec::new();
         Self {
             count,

@@ -116,24 +116,13 @@ fn start_times(jobs: &[TracedJob], cores: u64, policy: &Policy) -> Result<Vec<i6
 }
 
 fn job_of(traced: &TracedJob, arrival: u64, now: Timestamp) -> Job {
-    let cores = traced.cores as u32;
-    let chunk = Chunk {
-        count: 1,
-        cores,
-        gpus: 0,
-        memory: None,
-        ranks: cores,
-        threads: None,
-        names: Vec::new(),
-        own_node: false,
-    };
     let walltime = traced.walltime.map(|seconds| Duration(seconds as u64));
     let limits = Limits { walltime, ..Limits::default() };
     let (user, group) = (traced.user.to_string().into(), traced.group.to_string().into());
     Job {
         owner: Owner { user, group, ..Owner::default() },
         request: Arc::new(Request {
-            chunks: vec![chunk],
+            chunks: vec![Chunk::new(1, traced.cores as u32)],
             spread: Spread::Free,
             exclusive: false,
             limits,
