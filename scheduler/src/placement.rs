@@ -68,12 +68,16 @@ impl Placer<'_> {
             return self.place(offers);
         }
         let mut switches = BTreeMap::<_, (i64, Vec<Offer>)>::new();
-        for (position, room) in self.usable(offers) {
-            let site = &self.sites[position];
-            let (copies, offers) = switches.entry(site.node.switch.as_deref()).or_default();
-            let chunks = self.request.chunks.iter();
-            *copies += chunks.map(|chunk| site.copies_of(chunk, room)).sum::<i64>();
-            offers.push((position, room));
+        let switch_of = |position: usize| self.sites[position].node.switch.as_deref();
+        let usable: Vec<_> = self.usable(offers).collect();
+        // Idle nodes come in order of name, and so mostly switch by switch, which saves look-ups.
+        for neighbours in usable.chunk_by(|one, next| switch_of(one.0) == switch_of(next.0)) {
+            let (copies, offers) = switches.entry(switch_of(neighbours[0].0)).or_default();
+            for &(position, room) in neighbours {
+                let (site, chunks) = (&self.sites[position], self.request.chunks.iter());
+                *copies += chunks.map(|chunk| site.copies_of(chunk, room)).sum::<i64>();
+            }
+            offers.extend_from_slice(neighbours);
         }
         // Nodes with no switch are not known to be near each other.
         let strays = switches.remove(&None).unwrap_or_default().1;
