@@ -99,7 +99,7 @@ fn each_record_is_stored_once_through_an_outage_and_kills() {
     pbs.until(&format!("cat {OUTBOXES}/*.records"), "unstarted");
 
     for (round, service) in (1..).zip(["operator", "n1", "n2"]) {
-        pbs.until(&format!("test $(wc -l < starts) -ge {} && echo yes", round * 30), "yes");
+        pbs.await_lines("starts", round * 30);
         pbs.restart(service);
     }
     pbs.open_gate();

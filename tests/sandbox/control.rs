@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Sandbox, UNTIL_GATE, assert_has};
+use crate::harness::{Sandbox, UNTIL_GATE, assert_has, is_alive};
 
 /// Runs until the gate opens, and notes each start.
 pub fn noted(name: &str) -> String {
@@ -54,8 +54,7 @@ fn holds_and_changes_outlive_the_operator_and_a_second_apply() {
 
 #[test]
 fn running_jobs_are_signalled_suspended_extended_and_run_again() {
-    let pbs =
-        Sandbox::start_with(std::process::Command::new(crate::harness::BINARY), &["--nodes=1"]);
+    let pbs = Sandbox::with_options(&["--nodes=1"]);
     let script = format!("trap 'echo caught >> caught' USR1; echo attempt; {}", noted("wide"));
     let wide = pbs.qsub("-l nodes=1:ppn=4,mem=64mb,walltime=1000 -o wide.out", &script);
     let pid = pbs.await_file("wide.starts");
@@ -71,7 +70,7 @@ fn running_jobs_are_signalled_suspended_extended_and_run_again() {
     });
     pbs.sh(&format!("qorder {first} {second}; qsig -s suspend {wide}"));
     pbs.await_state(&second, 'R');
-    assert!(crate::harness::is_alive(&pid));
+    assert!(is_alive(&pid));
     pbs.restart("operator");
     pbs.sh(&format!("qsig -s resume {wide}"));
     pbs.until(&format!("qstat -f -1 {wide}"), "it goes on when its cores are free");

@@ -1,10 +1,8 @@
 //! `kube-pbs doctor` on a sound cluster, and with each fault that it must name.
 
-use std::process::Command;
-
 use serde_json::json;
 
-use crate::harness::{BINARY, Sandbox, assert_has};
+use crate::harness::{Sandbox, assert_has};
 
 /// Asserts that the doctor stops at this layer, with these words and a fix, and leaves no job.
 #[track_caller]
@@ -84,7 +82,7 @@ fn a_burn_in_measures_every_load_and_can_be_interrupted() {
 #[test]
 #[ignore = "needs root and cgroup v1"]
 fn separate_hosts_are_burnt_in_with_mpi_and_named_when_they_differ() {
-    let pbs = Sandbox::start_with(Command::new(BINARY), &["--kubelet"]);
+    let pbs = Sandbox::with_options(&["--kubelet"]);
     crate::mpi::install(&pbs);
     let setup = r#"mpicc() { mpicc.openmpi "$@"; }; mpirun() { mpirun.openmpi "$@"; }"#;
     let said = burn_in(&pbs, &format!("--mpi-setup '{setup}'"));

@@ -1,15 +1,15 @@
 //! Two operators: whatever happens to the leader or to the store, no job notices.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use crate::{
     control::noted,
-    harness::{BINARY, Sandbox, assert_has, eventually, is_alive},
+    harness::{Sandbox, assert_has, eventually, is_alive},
     restarts::{assert_ran_once, gated},
 };
 
 fn start() -> Sandbox {
-    Sandbox::start_with(Command::new(BINARY), &["--operators=2"])
+    Sandbox::with_options(&["--operators=2"])
 }
 
 /// The sandbox's name for the operator that holds the lease.
@@ -49,8 +49,8 @@ fn the_standby_takes_over_however_the_leader_goes_and_each_qsub_makes_one_job() 
     let submit = "until [ -e enough ]; do qsub -d . -o /dev/null -j oe job >> accepted; qstat | grep -q survivor; sleep 0.2; done";
     let mut user = pbs.shell(submit).spawn().unwrap();
     let await_next_job = || {
-        let count: u32 = pbs.sh("cat started | wc -l").parse().unwrap();
-        pbs.until(&format!("test $(wc -l < started) -ge {} && echo yes", count + 2), "yes");
+        let count: usize = pbs.sh("cat started | wc -l").parse().unwrap();
+        pbs.await_lines("started", count + 2);
     };
 
     let private = "$KUBE_PBS_SANDBOX/private";

@@ -78,7 +78,11 @@ pub fn await_gone(pid: &str) {
 
 impl Sandbox {
     pub fn start() -> Self {
-        Self::start_with(Command::new(BINARY), &[])
+        Self::with_options(&[])
+    }
+
+    pub fn with_options(options: &[&str]) -> Self {
+        Self::start_with(Command::new(BINARY), options)
     }
 
     /// `command` leads to the binary, and `options` are for its `sandbox` subcommand.
@@ -187,6 +191,16 @@ impl Sandbox {
             Ok(text) if text.ends_with('\n') => Ok(text.trim_end().to_owned()),
             other => Err(format!("{name}: {other:?}")),
         })
+    }
+
+    /// Waits for this file to have at least `count` lines.
+    #[track_caller]
+    pub fn await_lines(&self, name: &str, count: usize) {
+        let path = self.directory.path().join(name);
+        eventually(|| match fs::read_to_string(&path).map(|text| text.lines().count()) {
+            Ok(lines) if lines >= count => Ok(()),
+            seen => Err(format!("{name}: wanted {count} lines, and has {seen:?}")),
+        });
     }
 
     pub fn open_gate(&self) {

@@ -1,12 +1,10 @@
 //! The chart and the image on real kubelets.
 
-use std::process::Command;
-
 use rcgen::{CertificateParams, DnType, Issuer, KeyPair};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{BINARY, Sandbox, UNTIL_GATE, assert_has},
+    harness::{Sandbox, UNTIL_GATE, assert_has},
     restarts::{assert_ran_once, gated},
 };
 
@@ -15,7 +13,7 @@ pub const HELM_UPGRADE: &str = "helm upgrade kube-pbs $REPO/charts/kube-pbs --na
 const REMOTE: &str = "env -u KUBE_PBS_SOCKET";
 
 fn start() -> Sandbox {
-    Sandbox::start_with(Command::new(BINARY), &["--kubelet"])
+    Sandbox::with_options(&["--kubelet"])
 }
 
 /// Gives the nodes the users ann and bob. Ann's profile resets `PATH`, as many do.
@@ -106,8 +104,7 @@ fn jobs_run_on_through_upgrades() {
 #[test]
 #[ignore = "needs root and cgroup v1"]
 fn on_one_node_a_job_outlives_failovers_a_rolling_update_and_a_reinstall() {
-    let pbs =
-        Sandbox::start_with(Command::new(BINARY), &["--kubelet", "--nodes=1", "--operators=2"]);
+    let pbs = Sandbox::with_options(&["--kubelet", "--nodes=1", "--operators=2"]);
     pbs.apply("survivor", gated("1"));
     pbs.await_file("survivor.starts");
     let waiting = pbs.qsub("-l nodes=99", "true");

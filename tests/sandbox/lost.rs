@@ -60,7 +60,10 @@ fn nothing_starts_or_ends_after_the_ledger_has_gone_back_until_a_manager_confirm
         .as_str()
         .unwrap_or("0")
         .to_owned();
-    pbs.until(&format!("cat $KUBE_PBS_SANDBOX/n?/milestone $KUBE_PBS_SANDBOX/n?/*/milestone 2>/dev/null | grep -vc '\"mark\":{mark},'"), "2");
+    pbs.until(
+        &format!("cat $KUBE_PBS_SANDBOX/n?/milestone 2>/dev/null | grep -vc '\"mark\":{mark},'"),
+        "2",
+    );
 
     pbs.take_down("operator");
     pbs.sh(&format!("kubectl delete pbsjob unknown; kubectl patch {ledger} --type=json -p '[{{\"op\": \"replace\", \"path\": \"/data\", \"value\": {backup}}}]'"));

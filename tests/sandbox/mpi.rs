@@ -1,11 +1,9 @@
 //! Stock MPI packages, on nodes with their own names, networks, `/tmp` and `/dev/shm`.
 
-use std::process::Command;
-
 use pbs_sandbox::Mpi;
 use serde_json::json;
 
-use crate::harness::{BINARY, Sandbox, assert_has, eventually};
+use crate::harness::{Sandbox, assert_has, eventually};
 
 /// Only for want of an ordinary user who can read the packages.
 const AS_ROOT: &str = "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1";
@@ -46,7 +44,7 @@ fn ranks_on(pbs: &Sandbox, node: &str) -> String {
 #[test]
 #[ignore = "needs root and cgroup v1"]
 fn mpirun_fills_the_allocation_and_outlives_every_service() {
-    let pbs = Sandbox::start_with(Command::new(BINARY), &["--kubelet"]);
+    let pbs = Sandbox::with_options(&["--kubelet"]);
     let packages = install(&pbs);
     for (mpirun, program) in &packages {
         for options in ["", "-np 2 -machinefile $PBS_NODEFILE"] {

@@ -1,12 +1,10 @@
 //! The scheduling policy with real jobs: backfill, fair share, preemption, reservations and limits.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
 use crate::{
     control::noted,
-    harness::{BINARY, Sandbox, UNTIL_GATE, assert_has},
+    harness::{Sandbox, UNTIL_GATE, assert_has},
 };
 
 fn create(pbs: &Sandbox, kind: &str, name: &str, spec: Value) {
@@ -17,7 +15,7 @@ fn create(pbs: &Sandbox, kind: &str, name: &str, spec: Value) {
 }
 
 fn one_node() -> Sandbox {
-    Sandbox::start_with(Command::new(BINARY), &["--nodes=1"])
+    Sandbox::with_options(&["--nodes=1"])
 }
 
 #[test]

@@ -67,7 +67,7 @@ fn every_element_runs_once_whenever_the_kills_fall() {
     }
     for (round, service) in (1..).zip(["operator", "n1", "n2", "n1", "operator", "n1", "operator"])
     {
-        pbs.until(&format!("test $(wc -l < starts) -ge {} && echo yes", round * 50), "yes");
+        pbs.await_lines("starts", round * 50);
         pbs.restart(service);
     }
     for name in ["narrow", "wide"] {

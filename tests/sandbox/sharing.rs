@@ -1,15 +1,15 @@
 //! Jobs beside pods, on real kubelets. Each node has a core for the system and at least one for either.
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Sandbox, assert_has};
+use crate::harness::{Sandbox, assert_has};
 
 const SPIN: &str = "while :; do :; done";
 
 fn start(nodes: &str) -> Sandbox {
-    let pbs = Sandbox::start_with(Command::new(BINARY), &["--kubelet", "--nodes", nodes]);
+    let pbs = Sandbox::with_options(&["--kubelet", "--nodes", nodes]);
     // The same on any machine: one slot, and a pod of 1.2 cores does not fit beside it.
     let spare = std::thread::available_parallelism().unwrap().get() - 2;
     for node in pbs

@@ -68,7 +68,7 @@ pub fn suspension_holds_in(pbs: &Sandbox) {
 
     pbs.sh(&format!("qsig -s resume {job}"));
     for (node, count) in before.lines().enumerate() {
-        pbs.until(&format!("test $(wc -l < ticks.{node}) -gt {count} && echo on"), "on");
+        pbs.await_lines(&format!("ticks.{node}"), count.parse::<usize>().unwrap() + 1);
     }
     pbs.sh(&format!("qsig -s suspend {job}"));
     pbs.await_state(&pbs.qsub("-l nodes=2:ppn=4,mem=100mb", "true"), 'C');

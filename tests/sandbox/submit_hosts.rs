@@ -1,13 +1,10 @@
 //! A submit host outside Kubernetes. It reaches the operator through a Service, which takes kubelets.
 
-use std::{
-    fs::File,
-    process::{Child, Command},
-};
+use std::{fs::File, process::Child};
 
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Sandbox, assert_has, eventually};
+use crate::harness::{Sandbox, assert_has, eventually};
 
 const PLACES: &str =
     "--state-dir host/state --link-dir host/bin --socket host/run/socket --no-service";
@@ -41,7 +38,7 @@ fn token(pbs: &Sandbox, file: &str) -> String {
 #[test]
 #[ignore = "needs root and cgroup v1"]
 fn under_cgroups_a_host_outside_submits_until_it_is_revoked() {
-    let pbs = Sandbox::start_with(Command::new(BINARY), &["--kubelet"]);
+    let pbs = Sandbox::with_options(&["--kubelet"]);
     pbs.patch("pbsserver/pbs", json!({"sharedPaths": []}));
     let there = |script: &str| pbs.sh(&format!("{THERE} {script}"));
     let nodes = || pbs.sh("kubectl get pbsnodes -o name; pbsnodes -l; pbsnodes | grep -c state.=");

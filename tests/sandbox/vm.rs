@@ -1,11 +1,11 @@
 //! A host as production has them: cgroup v2, systemd, sibling threads and two NUMA nodes.
 
-use std::{env, process::Command};
+use std::env;
 
 use serde_json::json;
 
 use crate::{
-    harness::{BINARY, Sandbox, assert_has},
+    harness::{Sandbox, assert_has},
     kubelets::{add_users, jobs_outlive_their_agent_on},
     root, sharing,
 };
@@ -17,7 +17,7 @@ const SHOW: &str = "grep -E '^(Cpus|Mems)_allowed_list' /proc/$$/status | cut -f
 fn on_a_host_with_systemd_and_cgroup_v2() {
     let machine = env::var("KUBE_PBS_VM")
         .expect("`cargo xtask test-vm` builds the machine and names it in KUBE_PBS_VM");
-    let pbs = Sandbox::start_with(Command::new(BINARY), &["--kubelet", "--vm", &machine]);
+    let pbs = Sandbox::with_options(&["--kubelet", "--vm", &machine]);
     add_users(&pbs, &["n2"]);
     assert_has(&pbs.on_node("n2", "ps -o cgroup:200= -C kube-pbs"), "kubepods-burstable.slice");
     pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [{"name": "all", "mode": "dedicated"}]}));
