@@ -75,7 +75,7 @@ fn the_standby_takes_over_however_the_leader_goes_and_each_qsub_makes_one_job() 
 
     pbs.open_gate();
     assert_ran_once(&pbs, "survivor");
-    pbs.until("qstat | grep -q ' [QR] ' || echo done", "done");
+    pbs.until("qstat > listed; grep -q ' [QR] ' listed || echo done", "done");
     let accepted = pbs.sh("sort accepted");
     assert_eq!(pbs.sh("sort started"), accepted);
     let stored = pbs.sh("kubectl get pbsjobs --namespace kube-pbs -o name");

@@ -265,7 +265,12 @@ impl Sandbox {
 
     #[track_caller]
     pub fn await_idle(&self) {
-        self.until("pbsnodes | grep -q 'jobs = ' || echo idle", "idle");
+        self.until("nodes=$(pbsnodes); echo \"$nodes\" | grep -q 'jobs = ' || echo idle", "idle");
+    }
+
+    #[track_caller]
+    pub fn await_nodes_up(&self) {
+        self.until("down=$(pbsnodes -l down); echo \"down: [$down]\"", "down: []");
     }
 
     /// Signals one of the sandbox's services: `operator`, `n1`, `kube-apiserver`, ...

@@ -113,7 +113,7 @@ fn on_one_node_a_job_outlives_failovers_a_rolling_update_and_a_reinstall() {
         format!("{kubectl} get lease kube-pbs -o jsonpath={{.spec.holderIdentity}} | cut -d@ -f1");
     let settle = || {
         pbs.sh(&format!("{kubectl} rollout status deployment/kube-pbs-operator --timeout=5m"));
-        pbs.until("pbsnodes -l down | wc -l", "0");
+        pbs.await_nodes_up();
         // The API server picks a replica at random each time.
         (0..6).for_each(|_| assert_has(&pbs.sh(&format!("{REMOTE} qstat")), "survivor"));
     };

@@ -60,7 +60,7 @@ pub fn suspension_holds_in(pbs: &Sandbox) {
         pbs.sh(&format!("kill -CONT {}", pids.join(" ")));
     }
     ["n1", "n2"].into_iter().for_each(|agent| pbs.restart(agent));
-    pbs.until("pbsnodes | grep -c 'state = .*down' || true", "0");
+    pbs.await_nodes_up();
     pbs.await_state(&job, 'S');
     pbs.write("leave", "");
     assert_has(&pbs.await_state(&lodger, 'C'), "exit_status = 0");
