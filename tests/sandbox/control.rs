@@ -34,7 +34,9 @@ fn holds_and_changes_outlive_the_operator_and_a_second_apply() {
     pbs.sh(&format!("qrls -h uo {held}"));
     assert_eq!(pbs.await_file("held.out"), "short 3 renamed 1");
 
-    pbs.await_state(&format!("{array}[3]"), 'H');
+    for (index, state) in [(2, 'C'), (3, 'H'), (4, 'C')] {
+        pbs.await_state(&format!("{array}[{index}]"), state);
+    }
     assert_eq!(pbs.sh("sort array.out"), "2\n4");
     pbs.sh(&format!("qrerun '{array}[2]'; qrls '{array}[]'"));
     pbs.await_state(&array, 'C');
@@ -69,7 +71,8 @@ fn running_jobs_are_signalled_suspended_extended_and_run_again() {
         )
     });
     pbs.sh(&format!("qorder {first} {second}; qsig -s suspend {wide}"));
-    pbs.await_state(&second, 'R');
+    // `qstat` shows a start before it is stored, and the next operator would not know of it.
+    assert_eq!(pbs.await_file("order"), "second");
     assert!(is_alive(&pid));
     pbs.restart("operator");
     pbs.sh(&format!("qsig -s resume {wide}"));

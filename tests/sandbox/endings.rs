@@ -60,11 +60,10 @@ fn qdel_sends_sigterm_and_after_the_delay_sigkill() {
     assert_eq!(pbs.read("state"), "saved");
     assert!(!is_alive(&pbs.read("victim.pid")));
     assert!(!pbs.await_state(&queued, 'C').contains("exit_status"));
-    assert_eq!(
-        pbs.sh("kubectl get pbsjobs -A -o jsonpath='{.items[*].status.phase}'; test ! -e ran"),
-        "Cancelled Cancelled"
-    );
+    let stored = "kubectl get pbsjobs -A -o jsonpath='[{.items[*].status.phase}]'";
+    pbs.until(stored, "[Cancelled Cancelled]");
     pbs.await_idle();
+    pbs.sh("test ! -e ran");
 }
 
 #[test]

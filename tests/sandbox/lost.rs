@@ -55,7 +55,7 @@ fn nothing_starts_or_ends_after_the_ledger_has_gone_back_until_a_manager_confirm
     }
     pbs.apply("waiting", json!({"script": "true"}));
     let waiting = pbs.await_phase("waiting", "Queued")["id"].as_str().unwrap().to_owned();
-    let unknown = pbs.await_file("unknown.starts");
+    let [_, unknown] = ["known.starts", "unknown.starts"].map(|file| pbs.await_file(file));
     let mark = serde_json::from_str::<serde_json::Value>(&backup).unwrap()["mark"]
         .as_str()
         .unwrap_or("0")

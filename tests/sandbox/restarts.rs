@@ -83,6 +83,9 @@ fn a_killed_supervisor_takes_its_job_with_it_and_the_job_says_so() {
 
 pub fn supervisor_is_killed_in(pbs: &Sandbox) {
     pbs.apply("orphan", json!({"command": ["sh", "-c", "echo $$ >> orphan.pid; echo $PPID >> supervisor.pid; exec sleep 600"]}));
+    // The supervisor records the job's pid after the job has begun, and then reports it.
+    let status = pbs.await_phase("orphan", "Running");
+    pbs.until(&format!("qstat -f {}", status["id"].as_str().unwrap()), "session_id = ");
     pbs.sh(&format!("kill -KILL {}", pbs.await_file("supervisor.pid")));
     pbs.until("wc -l < orphan.pid", "2");
     assert!(!is_alive(&pbs.sh("head -1 orphan.pid")));

@@ -10,6 +10,12 @@ use crate::harness::{Sandbox, UNTIL_GATE, assert_has, is_alive};
 const TICK: &str =
     "echo $$ > pid.$PBS_NODENUM; while :; do echo >> ticks.$PBS_NODENUM; sleep 0.1; done";
 
+/// `qsig` is refused until each node has reported the start, which may be after the job's first lines.
+#[track_caller]
+fn signal_once_started(pbs: &Sandbox, signal: &str, job: &str) {
+    pbs.until(&format!("qsig -s {signal} {job} && echo sent"), "sent");
+}
+
 #[test]
 fn a_signal_waits_for_the_script_and_spares_what_carries_its_tasks() {
     let pbs = Sandbox::start();
@@ -26,7 +32,7 @@ fn a_signal_waits_for_the_script_and_spares_what_carries_its_tasks() {
         "trap 'echo script >> got' USR1; pbsdsh -n 0 sh task & until wait $!; do :; done; echo over",
     );
     pbs.await_file("in-profile");
-    pbs.sh(&format!("qsig -s WINCH {job}"));
+    signal_once_started(&pbs, "WINCH", &job);
     // By the time that another job has been through, the signal has reached the node.
     pbs.await_state(&pbs.qsub("-l nodes=2", "true"), 'C');
     pbs.open_gate();
@@ -47,7 +53,7 @@ pub fn suspension_holds_in(pbs: &Sandbox) {
     pbs.write("tick", TICK);
     let job = pbs.qsub("-N long -l nodes=2:ppn=4,mem=500mb,walltime=600", "pbsdsh -u sh tick");
     let pids = ["pid.0", "pid.1"].map(|file| pbs.await_file(file));
-    pbs.sh(&format!("qsig -s suspend {job}"));
+    signal_once_started(pbs, "suspend", &job);
 
     // Another job gets the same cores, and starting is the sign that the first has stopped.
     let guest = "echo > lodged; sleep 3; until [ -e leave ]; do sleep 0.1; done";
@@ -113,7 +119,8 @@ fn an_interactive_job_is_there_again_when_it_resumes() {
     pbs.until("cat screen", "ready");
     keys.write_all(b"x=7; echo > typed\n").unwrap();
     pbs.await_file("typed");
-    pbs.sh("qsig -s WINCH 1; qsig -s suspend 1");
+    signal_once_started(&pbs, "WINCH", "1");
+    pbs.sh("qsig -s suspend 1");
     pbs.await_state(&pbs.qsub("-l nodes=2,mem=100mb", "true"), 'C');
     pbs.sh("qsig -s resume 1");
     pbs.await_state("1", 'R');

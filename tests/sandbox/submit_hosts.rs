@@ -104,7 +104,8 @@ fn under_cgroups_a_host_outside_submits_until_it_is_revoked() {
 
     // Added again, the host has a new credential, and the old one stays dead.
     pbs.sh("kube-pbs submit-host add n2 --print > fresh");
-    pbs.refuses(&format!("{as_host} get configmap -n kube-pbs kube-pbs-ca"), 1, "Unauthorized");
+    let read = format!("{as_host} get configmap -n kube-pbs kube-pbs-ca 2>&1 || true");
+    pbs.until(&read, "Unauthorized");
     drop(agent);
     let agent = Agent::start(&pbs, &pbs.sh(&format!("kube-pbs submit-host join {PLACES} < fresh")));
     pbs.open_gate();

@@ -19,6 +19,7 @@ fn nobody_runs_as_a_user_without_a_grant() {
     let pbs = Sandbox::start();
     pbs.patch("pbsqueue/batch", json!({"started": false}));
     pbs.sh("kubectl create rolebinding ann --clusterrole=cluster-admin --user=ann");
+    pbs.until("kubectl auth can-i create pbsjobs --as ann", "yes");
     pbs.manifest("guest", json!({"script": "true"}));
     pbs.refuses("kubectl --as ann apply -f guest.json", 1, "may not act as the Unix user guest");
 
