@@ -40,7 +40,7 @@ fn the_readme_and_every_example_work_as_written() {
         .map(|entry| entry.unwrap().file_name())
         .collect();
     // The settings from Git replace the sandbox's own.
-    examples.sort_by_key(|name| name == "gitops");
+    examples.sort_by_key(|name| (name == "gitops", name.clone()));
     for name in examples.iter().map(|name| name.to_str().unwrap()) {
         let text = fs::read_to_string(format!("{REPOSITORY}/examples/{name}")).unwrap_or_default();
         pbs.sh(&format!("cd examples; {}", match name {

@@ -27,7 +27,8 @@ fn a_request_that_no_node_can_meet_waits_and_blocks_nobody() {
 #[test]
 fn switches_hold_jobs_back_and_say_so_and_priority_comes_before_arrival() {
     let pbs = Sandbox::start();
-    pbs.patch("pbsserver/pbs", json!({"scheduling": false}));
+    // By fair share the guest would go ahead as soon as the others had used a second.
+    pbs.patch("pbsserver/pbs", json!({"scheduling": false, "policy": {"fairShareWeight": 0}}));
     let first = pbs.qsub("", "echo first >> order");
     assert_has(&pbs.await_state(&first, 'Q'), "scheduling is off");
 

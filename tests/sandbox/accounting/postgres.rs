@@ -22,10 +22,12 @@ pub struct Postgres {
 impl Postgres {
     pub fn start() -> Self {
         let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+        // Below the ports that the kernel hands out, so that nothing takes it during an outage.
+        let mut ports = 20_000 + (std::process::id() % 10_000) as u16..32_768;
         let server = Self {
             programs: pbs_sandbox::postgresql().unwrap(),
             directory: tempfile::tempdir().unwrap(),
-            port: TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port(),
+            port: ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap(),
             certificate: identity.cert.pem(),
         };
         let write = |name: &str, text: &str| {
