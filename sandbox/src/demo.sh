@@ -14,7 +14,7 @@ show "kube-pbs logs hello"
 
 say "nodes=2:ppn=2 holds two cores on each of two nodes."
 show "kubectl apply -f two-nodes.yaml"
-await --for=jsonpath='{.status.phase}'=Running pbsjob/two-nodes
+await --for=jsonpath='{.status.attempts}'=1 pbsjob/two-nodes
 show "qstat -n"
 show "pbsnodes | grep -E '^n|jobs ='"
 

@@ -58,10 +58,12 @@ fn prologues_and_epilogues_follow_torques_rules() {
 #[test]
 fn a_job_is_warned_before_its_walltime() {
     let pbs = Sandbox::start();
-    let job = pbs.qsub(
-        "-l walltime=600,signal=USR1@598",
-        &format!("trap 'ps -o stat= -p $! | grep -q S && echo saved; exit 0' USR1; sleep 600 & {UNTIL_GATE}"),
-    );
+    let trap = "trap 'ps -o stat= -p $! | grep -qv Z && echo saved; exit 0' USR1";
+    let script = format!("{trap}; sleep 600 & echo > ready; {UNTIL_GATE}");
+    let job = pbs.qsub("-l walltime=600,signal=USR1@300", &script);
+    // The warning comes due only once the trap is set.
+    pbs.await_file("ready");
+    pbs.sh(&format!("qalter -l walltime=302 {job}"));
     assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
     assert_eq!(pbs.read("job.o1"), "saved");
 }

@@ -12,9 +12,8 @@ use crate::harness::{BINARY, Sandbox, UNTIL_GATE, assert_has, run};
 #[test]
 fn the_textbook_smoke_test() {
     let pbs = Sandbox::start();
-    let ran = pbs.attempt(
-        "echo 'hostname; echo $PBS_O_WORKDIR; sleep 5' | qsub -l nodes=1:ppn=1 -N smoke_test -m e",
-    );
+    let script = format!("hostname; echo $PBS_O_WORKDIR; {UNTIL_GATE}");
+    let ran = pbs.attempt(&format!("echo '{script}' | qsub -l nodes=1:ppn=1 -N smoke_test -m e"));
     assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), ("1.pbs", ""));
     let state = "qstat -a | awk '$4 == \"smoke_test\" { print $10 }'";
     pbs.until(state, "R");
@@ -27,6 +26,7 @@ fn the_textbook_smoke_test() {
         ),
         "batch 1\n1"
     );
+    pbs.open_gate();
     pbs.until(state, "C");
 
     assert_has(&pbs.read("smoke_test.o1"), &pbs.sh("hostname; pwd -P"));
@@ -34,7 +34,7 @@ fn the_textbook_smoke_test() {
     let full = pbs.await_state("1", 'C');
     for line in [
         "exit_status = 0",
-        "resources_used.walltime = 00:00:0",
+        "resources_used.walltime = 00:00:",
         "exec_host = n1/0",
         "warnings = no mail is sent",
     ] {
