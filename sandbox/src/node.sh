@@ -42,9 +42,9 @@ else
     mount -t tmpfs log /var/log
     mkdir /run/kube-pbs
     mount --bind "$SOCKETS" /run/kube-pbs
-    # Only the sandbox and the directory that it was started in are the same on every node.
+    # Only the sandbox, the directory that it was started in and the cache of programs are the same on every node.
     mkdir -m 1777 "$here/tmp"
-    for shared in "$SANDBOX" "$SHARED"; do
+    for shared in "$SANDBOX" "$SHARED" "${TOOLS%/*}"; do
         case $shared in /tmp/*) mkdir -p "$here$shared"; mount --bind "$shared" "$here$shared" ;; esac
     done
     mount --rbind "$here/tmp" /tmp
