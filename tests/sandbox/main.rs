@@ -5,6 +5,7 @@
 mod accounting;
 mod around;
 mod arrays;
+mod attributes;
 mod browser;
 mod clients;
 mod commands;
