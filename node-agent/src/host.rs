@@ -56,6 +56,9 @@ pub fn decline(cause: impl ToString) -> Outcome {
 
 impl Host {
     pub fn open(settings: Settings) -> io::Result<Self> {
+        if settings.is_pod() {
+            install::claim_host(&settings.places)?;
+        }
         let spool = Spool::open(&settings.places.state_dir)?;
         let (pool, topology) = match &settings.sandbox {
             Some(sandbox) => {

@@ -19,6 +19,8 @@ use crate::{Settings, spool};
 
 pub const PROGRAM: &str = "kube-pbs";
 pub const IN_JOB: &str = "in-job";
+/// Leads to the program in the state directory, even on a host whose link directory is read-only.
+const CLAIM: &str = "/run/kube-pbs/program";
 
 /// Where things go on a host.
 #[derive(Debug, Clone, clap::Args)]
@@ -38,6 +40,14 @@ impl Places {
 
     pub fn keeper(&self) -> PathBuf {
         self.state_dir.join("keeper")
+    }
+
+    /// The state directory that `link` leads into, if it is another node agent's than ours.
+    fn other_state_dir(&self, link: &Path) -> Option<PathBuf> {
+        let state_dir = fs::read_link(link).ok()?.ancestors().nth(2)?.to_owned();
+        let other = Self { state_dir, ..self.clone() };
+        let keeper = fs::canonicalize(other.keeper()).ok()?;
+        (fs::canonicalize(self.keeper()).ok() != Some(keeper)).then_some(other.state_dir)
     }
 
     /// Each link, and what it leads to.
@@ -105,6 +115,21 @@ pub fn place_commands(directory: &Path) -> io::Result<()> {
         .try_for_each(|(link, target)| at(&link, symlink(target, &link)))
 }
 
+/// A host has one pool of jobs, and an agent with another directory would end them all as strays.
+pub fn claim_host(places: &Places) -> io::Result<()> {
+    let claim = Path::new(CLAIM);
+    let links = [claim.to_owned(), places.link_dir.join(PROGRAM)];
+    if let Some(old) = links.iter().find_map(|link| places.other_state_dir(link)) {
+        return Err(io::Error::other(format!(
+            "this host is still set up for the state directory {old}; set agent.stateDir back, or run `kube-pbs clean-host --state-dir {old}` here once its jobs have ended",
+            old = old.display()
+        )));
+    }
+    let _ = fs::remove_file(claim);
+    at(claim, claim.parent().map_or(Ok(()), fs::create_dir_all))?;
+    at(claim, symlink(places.commands().join(PROGRAM), claim))
+}
+
 pub fn install_commands(settings: &Settings) -> io::Result<()> {
     pbs_supervisor::require_static_binary()?;
     let places = &settings.places;
@@ -154,6 +179,27 @@ pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
     {
         at(&link, fs::remove_file(&link))?;
     }
-    let _ = fs::remove_file(DEFAULT_SOCKET);
+    let _ = (fs::remove_file(DEFAULT_SOCKET), fs::remove_file(CLAIM));
     at(&places.state_dir, fs::remove_dir_all(&places.state_dir))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_belongs_to_its_state_directory_until_it_is_cleaned() {
+        let host = tempfile::tempdir().unwrap();
+        let [old, alias, new] = ["old", "alias", "new"]
+            .map(|name| Places { state_dir: host.path().join(name), link_dir: host.path().into() });
+        let link = host.path().join(PROGRAM);
+        fs::create_dir_all(old.keeper()).unwrap();
+        symlink(&old.state_dir, &alias.state_dir).unwrap();
+        symlink(old.commands().join(PROGRAM), &link).unwrap();
+        assert_eq!(old.other_state_dir(&link), None);
+        assert_eq!(alias.other_state_dir(&link), None);
+        assert_eq!(new.other_state_dir(&link), Some(old.state_dir.clone()));
+        fs::remove_dir_all(&old.state_dir).unwrap();
+        assert_eq!(new.other_state_dir(&link), None);
+    }
 }
