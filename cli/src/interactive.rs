@@ -15,8 +15,6 @@ use tokio::{
 
 use crate::{Failure, jobs, server::Server};
 
-/// As long as the job waits for its client.
-const PATIENCE: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(100);
 
 /// Gives the terminal back as it was.
@@ -62,7 +60,7 @@ async fn session(server: &Server, id: JobId) -> Result<u8, Failure> {
     writeln!(io::stdout(), "qsub: waiting for job {id} to start")?;
     let since = Instant::now();
     loop {
-        let job = server.job(Selector::Id(id)).await?;
+        let job = outlast(|| server.job(Selector::Id(id))).await?;
         if jobs::session(&job).is_some() {
             break;
         } else if jobs::is_finished(&job) {
@@ -82,34 +80,42 @@ async fn session(server: &Server, id: JobId) -> Result<u8, Failure> {
         Err(failure) = send_input(server, id) => return Err(failure),
     }
     drop(raw);
-    let code = crate::qsub::await_end(server, id).await?;
+    let code = outlast(|| crate::qsub::await_end(server, id)).await?;
     let _ = writeln!(io::stdout(), "\nqsub: job {id} completed");
     Ok(code)
+}
+
+/// Repeats an attempt for as long as an outage lasts, since the job waits that long too.
+async fn outlast<T, F: Future<Output = Result<T, Refusal>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T, Refusal> {
+    let since = Instant::now();
+    loop {
+        match attempt().await {
+            Err(Refusal { code: ErrorCode::Unavailable | ErrorCode::Unreachable, .. }) => {}
+            result => return result,
+        }
+        tokio::time::sleep((since.elapsed() / 10).clamp(POLL, 10 * POLL)).await;
+    }
 }
 
 /// Repeats a request until the job's node answers it. Returns `None` once the job is over.
 async fn exchange(
     server: &Server,
     job: JobId,
-    mut request: TerminalRequest,
+    request: TerminalRequest,
 ) -> Result<Option<Vec<u8>>, Refusal> {
-    let since = Instant::now();
-    loop {
-        (request.rows, request.columns) =
+    let attempt = || {
+        let (rows, columns) =
             termios::tcgetwinsize(io::stdout()).map_or((24, 80), |size| (size.ws_row, size.ws_col));
-        let call = TerminalCall { job, request: request.clone() };
-        match server.call(async |server| server.terminal(call.clone()).await).await.flatten() {
-            Ok(chunk) => return Ok(Some(chunk.bytes)),
-            Err(Refusal { code: ErrorCode::BadState | ErrorCode::UnknownJob, .. }) => {
-                return Ok(None);
-            }
-            Err(Refusal { code: ErrorCode::Unavailable | ErrorCode::Unreachable, .. })
-                if since.elapsed() < PATIENCE =>
-            {
-                tokio::time::sleep(POLL).await
-            }
-            Err(refusal) => return Err(refusal),
-        }
+        let call =
+            TerminalCall { job, request: TerminalRequest { rows, columns, ..request.clone() } };
+        async move { server.call(async |server| server.terminal(call.clone()).await).await.flatten() }
+    };
+    match outlast(attempt).await {
+        Ok(chunk) => Ok(Some(chunk.bytes)),
+        Err(Refusal { code: ErrorCode::BadState | ErrorCode::UnknownJob, .. }) => Ok(None),
+        Err(refusal) => Err(refusal),
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 
 use futures::future::OptionFuture;
 use pbs_protocol::{Hello, KnownRun, Launch, Milestone, Order, OutputChunk, Question, Report};
-use pbs_supervisor::record;
+use pbs_supervisor::{record, terminal};
 use pbs_syntax::{Course, NodeName, RunId, RunState, Slice};
 use tokio::{
     net::TcpListener,
@@ -23,6 +23,7 @@ use crate::{
     host::{Host, decline},
     reports::{Reports, Unheard},
     run::{Orders, Relay},
+    spawner::connect_to,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -41,6 +42,7 @@ struct Run {
     signals: mpsc::Sender<i32>,
     /// The number of the last course passed on that has the run use its cores.
     claim: u32,
+    may_have_terminal: bool,
 }
 
 impl Run {
@@ -108,6 +110,9 @@ impl Agent {
                 orders: order_sender,
                 signals: signal_sender,
                 claim: 0,
+                may_have_terminal: launch
+                    .as_ref()
+                    .is_none_or(|launch| launch.job.options.interactive),
             },
         );
         let states = self.state_sender.clone();
@@ -176,8 +181,13 @@ impl Agent {
             .and_then(|port| listen(port).ok())
             .filter(|ready| ready.set_nonblocking(true).is_ok());
         let ready = ready.map(TcpListener::from_std).transpose()?;
+        let mut beats = tokio::time::interval(terminal::BEAT);
+        beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        // A connection that does not last is no way to a terminal.
+        beats.reset();
         loop {
             tokio::select! {
+                _ = beats.tick() => self.beat(),
                 order = orders.message() => {
                     *last_contact = Instant::now();
                     self.carry_out(order?.ok_or("the operator hung up")?, &node, &reports)?;
@@ -191,6 +201,15 @@ impl Agent {
                     }
                 }
             }
+        }
+    }
+
+    /// Tells the terminals that their `qsub` could have reached them; see [`terminal::BEAT`].
+    fn beat(&self) {
+        for (id, _) in self.runs.iter().filter(|(_, run)| run.may_have_terminal && run.uses_cores())
+        {
+            let directory = self.host.spool.run_directory(*id);
+            tokio::spawn(async move { connect_to(&directory, terminal::SOCKET).await.is_ok() });
         }
     }
 

@@ -23,19 +23,24 @@ use rustix::{
 use crate::{FileReply, line, shell_code, sys};
 
 pub const SOCKET: &str = "terminal";
-/// A job whose `qsub` has been silent for this long is ended.
-const ABANDONED_AFTER: Duration = Duration::from_secs(300);
+/// While `qsub` has a way to the job, the agent connects this often and says nothing. Silence is
+/// counted in these beats, so that an outage or a suspension does not pass for it.
+pub const BEAT: Duration = Duration::from_secs(10);
+/// A job whose `qsub` has been silent for this many beats is ended.
+const ABANDONED_AFTER: u32 = 30;
 const LONG_POLL: Duration = Duration::from_secs(5);
 /// The shell is held up when this much has not been fetched.
 const BACKLOG: usize = 256 << 10;
 const TICK: Duration = Duration::from_millis(20);
 
+#[derive(Default)]
 struct Session {
     /// Output that `qsub` has not confirmed, which starts at `confirmed`.
     output: Vec<u8>,
     confirmed: u64,
     input_taken: u64,
-    last_request: Option<Instant>,
+    has_had_request: bool,
+    silent_beats: u32,
 }
 
 struct Terminal {
@@ -54,13 +59,7 @@ pub(crate) fn hold(listener: UnixListener, mut shell: Command, typed: &str) -> i
         Mode::empty(),
     )?;
     rustix::io::write(&master, typed.as_bytes())?;
-    let session = Mutex::new(Session {
-        output: Vec::new(),
-        confirmed: 0,
-        input_taken: 0,
-        last_request: None,
-    });
-    let terminal = Arc::new(Terminal { master: master.into(), session, changed: Condvar::new() });
+    let terminal = Arc::new(Terminal::new(master.into()));
     let (reader, server) = (terminal.clone(), terminal.clone());
     thread::spawn(move || reader.collect_output());
     thread::spawn(move || {
@@ -70,21 +69,15 @@ pub(crate) fn hold(listener: UnixListener, mut shell: Command, typed: &str) -> i
         }
     });
 
-    let (mut since, mut last_look, mut child) = (Instant::now(), Instant::now(), None::<Child>);
+    let mut child = None::<Child>;
     let status = loop {
-        // While the job was suspended, nobody was here to hear from `qsub`.
-        if std::mem::replace(&mut last_look, Instant::now()).elapsed() > LONG_POLL {
-            since = last_look;
-        }
-        let last_request = terminal.session().last_request;
-        if last_look.saturating_duration_since(last_request.unwrap_or(since).max(since))
-            > ABANDONED_AFTER
-        {
+        if terminal.is_abandoned() {
             return Ok(ABANDONED);
         }
+        let has_had_request = terminal.session().has_had_request;
         match &mut child {
             // Started only now, when the window's size is known.
-            None if last_request.is_some() => {
+            None if has_had_request => {
                 shell
                     .stdin(slave.try_clone()?)
                     .stdout(slave.try_clone()?)
@@ -111,6 +104,14 @@ pub(crate) fn hold(listener: UnixListener, mut shell: Command, typed: &str) -> i
 const ABANDONED: i32 = 128 + libc::SIGHUP;
 
 impl Terminal {
+    fn new(master: File) -> Self {
+        Self { master, session: Mutex::default(), changed: Condvar::new() }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.session().silent_beats >= ABANDONED_AFTER
+    }
+
     fn session(&self) -> MutexGuard<'_, Session> {
         self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -127,7 +128,10 @@ impl Terminal {
 
     fn answer(&self, mut connection: UnixStream) -> io::Result<()> {
         let mut request = String::new();
-        BufReader::new(&connection).read_line(&mut request)?;
+        if BufReader::new(&connection).read_line(&mut request)? == 0 {
+            self.session().silent_beats += 1;
+            return Ok(());
+        }
         let TerminalRequest { rows, columns, input_offset, input, output_offset } =
             serde_json::from_str(&request)?;
         tcsetwinsize(
@@ -136,7 +140,8 @@ impl Terminal {
         )?;
 
         let mut session = self.session();
-        session.last_request = Some(Instant::now());
+        session.has_had_request = true;
+        session.silent_beats = 0;
         let fresh = input
             .get(session.input_taken.saturating_sub(input_offset) as usize..)
             .unwrap_or_default();
@@ -158,5 +163,28 @@ impl Terminal {
         }
         (&self.master).write_all(fresh)?;
         connection.write_all(&line(&FileReply::Bytes(bytes)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_beats_without_a_request_abandon_a_terminal() {
+        let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
+        let terminal = Terminal::new(master.into());
+        let call = |said: &[u8]| {
+            let (mut agent, holder) = UnixStream::pair().unwrap();
+            agent.write_all(said).unwrap();
+            agent.shutdown(std::net::Shutdown::Write).unwrap();
+            terminal.answer(holder).unwrap();
+        };
+        (1..ABANDONED_AFTER).for_each(|_| call(b""));
+        call(&line(&TerminalRequest::default()));
+        (1..ABANDONED_AFTER).for_each(|_| call(b""));
+        assert!(!terminal.is_abandoned());
+        call(b"");
+        assert!(terminal.is_abandoned());
     }
 }
