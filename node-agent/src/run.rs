@@ -84,11 +84,21 @@ impl Relay {
         let spool = self.host.spool.kept_output(self.id.job);
         let has_spooled =
             || header.spools && fs::read_dir(&spool).is_ok_and(|mut files| files.next().is_some());
-        let has_run = outcome.cause != Cause::NotStarted;
-        if has_run
-            && (header.stages_out || has_spooled())
-            && let Some(trouble) =
-                self.host.operator.transfer(Transfer { run: self.id, stage: Stage::Out }).await
+        if outcome.cause == Cause::NotStarted {
+            return;
+        }
+        let transfer = |stage| self.host.operator.transfer(Transfer { run: self.id, stage });
+        if header.stages_out
+            && let Some(trouble) = transfer(Stage::Files).await
+        {
+            // Nothing tries again, and jobs that depend on this one would start without the files.
+            if (outcome.cause, outcome.exit_status) == (Cause::Exited, Some(0)) {
+                outcome.exit_status = Some(Outcome::BAD_STAGE_OUT);
+            }
+            outcome.add_note(&format!("cannot stage a file out: {trouble}"));
+        }
+        if has_spooled()
+            && let Some(trouble) = transfer(Stage::Output).await
         {
             let later = has_spooled().then(|| self.host.spool.mark_undelivered(self.id.job).ok());
             self.host.delivery_failed.notify_one();

@@ -119,7 +119,12 @@ pub struct Transfer {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Stage {
     In,
+    /// Both of the next two, as earlier agents ask.
     Out,
+    /// Standard output and error.
+    Output,
+    /// The files that the job stages out.
+    Files,
     /// Output that could not be delivered when this element ended. The attempt does not matter.
     Late {
         index: Option<u32>,

@@ -168,6 +168,8 @@ impl Outcome {
     pub const BAD_COMMAND: i32 = -8;
     pub const BAD_OUTPUT: i32 = -9;
     pub const BAD_PROLOGUE: i32 = -14;
+    /// Torque's status for a failure after the output files existed. It replaces a script's 0.
+    pub const BAD_STAGE_OUT: i32 = -2;
 
     /// Adds something that the job's owner should know, and that changes nothing of the result.
     pub fn add_note(&mut self, note: &str) {

@@ -171,7 +171,7 @@ impl State {
                 .iter()
                 .map(|file| staged(file).map(|(here, there)| (there, here)))
                 .collect::<Result<_, _>>()?,
-            Stage::Out | Stage::Late { .. } => {
+            Stage::Out | Stage::Output | Stage::Files | Stage::Late { .. } => {
                 let deliver = |host| {
                     [Stream::Output, Stream::Error].map(|stream| {
                         Ok((
@@ -180,10 +180,11 @@ impl State {
                         ))
                     })
                 };
-                let files = terms.stage_out.iter().map(staged);
+                let files = terms.stage_out.iter().filter(|_| stage != Stage::Output).map(staged);
                 context
                     .submit_host
                     .iter()
+                    .filter(|_| stage != Stage::Files)
                     .flat_map(deliver)
                     .chain(files)
                     .collect::<Result<_, Refusal>>()?

@@ -173,6 +173,9 @@ impl Ending {
         let because = |reason| Remark::new(reason, &outcome.message);
         let mut remark = match (outcome.cause, outcome.exit_status) {
             (Cause::Exited, Some(0)) => Remark::new(Reason::Completed, "exited with status 0"),
+            (Cause::Exited, Some(Outcome::BAD_STAGE_OUT)) => {
+                Remark::new(Reason::NonZeroExit, "failed after it exited with status 0")
+            }
             (Cause::Exited, Some(status @ 257..)) => {
                 Remark::new(Reason::NonZeroExit, format!("killed by signal {}", status - 256))
             }

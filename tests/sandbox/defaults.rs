@@ -1,0 +1,18 @@
+//! Settings left alone or mistyped, which must not cost a result or open a way around a limit.
+
+use crate::harness::{Sandbox, assert_has};
+
+#[test]
+fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
+    let pbs = Sandbox::start();
+    let here = pbs.directory.path().display();
+
+    let parent = pbs.qsub(&format!("-h -W stageout={here}/missing@n1:{here}/copy"), "true");
+    let child = pbs.qsub(&format!("-W depend=afterok:{parent}"), "touch ran");
+    pbs.sh(&format!("qrls {parent}"));
+    let shown = pbs.await_state(&parent, 'C');
+    assert_has(&shown, "cannot stage a file out: there is no");
+    assert_has(&shown, "exit_status = -2");
+    pbs.await_state(&child, 'C');
+    pbs.sh("test ! -e ran");
+}
