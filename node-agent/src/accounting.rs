@@ -8,6 +8,7 @@ use std::{
     collections::VecDeque,
     convert::Infallible,
     error::Error,
+    ffi::OsStr,
     fs::{self, DirBuilder, File},
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
@@ -24,6 +25,7 @@ use tonic::metadata::MetadataMap;
 
 use crate::operator::{Operator, chain};
 
+pub const DIRECTORY: &str = "accounting";
 /// A file is sent in one message, and those are limited to 4 MiB.
 const FULL: usize = 512 << 10;
 /// Lets the records of short jobs travel together.
@@ -50,7 +52,7 @@ struct Files {
 impl Outbox {
     /// `runs` are those that the node still has.
     pub fn open(state_dir: &Path, runs: &[RunId]) -> io::Result<Self> {
-        let directory = state_dir.join("accounting");
+        let directory = state_dir.join(DIRECTORY);
         at(&directory, DirBuilder::new().recursive(true).mode(0o700).create(&directory))?;
         let mut files = Files::default();
         for entry in at(&directory, fs::read_dir(&directory))? {
@@ -196,6 +198,17 @@ impl Outbox {
     }
 }
 
+/// Whether the outbox in `directory` has what the database lacks: records, or the ticket of a run
+/// that `has_ended` with no agent there to write its record.
+pub fn has_unsent(directory: &Path, has_ended: impl Fn(&OsStr) -> bool) -> bool {
+    let mut paths = fs::read_dir(directory).into_iter().flatten().flatten().map(|file| file.path());
+    paths.any(|path| match path.extension().and_then(OsStr::to_str) {
+        Some("records" | "refused") => true,
+        Some("ticket") => path.file_stem().is_some_and(&has_ended),
+        _ => false,
+    })
+}
+
 impl Files {
     fn oldest(&self) -> u64 {
         self.closed.front().copied().unwrap_or(self.current)
@@ -247,6 +260,18 @@ mod tests {
         outbox.keep(sealed("d"));
         assert_eq!(drained(&outbox, Some(Vec::new())), ["a", "b", "c", "d"]);
         assert_eq!(fs::read_dir(&outbox.directory).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn records_and_the_tickets_of_ended_runs_count_as_unsent() {
+        let state = tempfile::tempdir().unwrap();
+        let outbox = Outbox::open(state.path(), &[]).unwrap();
+        outbox.keep(sealed("a"));
+        assert!(has_unsent(&outbox.directory, |_| false));
+        drained(&outbox, Some(Vec::new()));
+        fs::write(outbox.directory.join("job.1.ticket"), "").unwrap();
+        assert!(!has_unsent(&outbox.directory, |_| false));
+        assert!(has_unsent(&outbox.directory, |run| run == "job.1"));
     }
 
     #[test]

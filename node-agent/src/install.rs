@@ -15,7 +15,7 @@ use pbs_supervisor::{Pool, at, fence::Fence, keeper, record};
 use pbs_syntax::RunState;
 use rustix::thread::move_into_link_name_space;
 
-use crate::{Settings, spool};
+use crate::{Settings, accounting, spool};
 
 pub const PROGRAM: &str = "kube-pbs";
 pub const IN_JOB: &str = "in-job";
@@ -160,6 +160,15 @@ pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
         return Err(io::Error::other(format!(
             "the jobs listed in {} have output that exists only on this host; save it, and empty that directory",
             undelivered.display()
+        )));
+    }
+    let outbox = places.state_dir.join(accounting::DIRECTORY);
+    if accounting::has_unsent(&outbox, |run| {
+        matches!(record::read(&runs.join(run)), Ok(Some((_, RunState::Ended(_)))))
+    }) {
+        return Err(io::Error::other(format!(
+            "accounting records in {} have not reached the database; run the agent until they have, or move that directory away",
+            outbox.display()
         )));
     }
     let is_live = |entry: &fs::DirEntry| matches!(record::read(&entry.path()), Ok(Some((_, state))) if !matches!(state, RunState::Ended(_)));
