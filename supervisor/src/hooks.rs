@@ -1,7 +1,6 @@
 //! Prologues and epilogues, under Torque's rules.
 
 use std::{
-    convert::Infallible,
     ffi::OsStr,
     fs::{self, File},
     io::{self, Read, Seek},
@@ -114,10 +113,14 @@ impl Hook {
     /// Becomes the script. Call it in a fork; what it returns is that fork's exit code.
     pub(crate) fn exec(&self, args: &[String], task: &Task, cell: &Cell, printed: &Printed) -> i32 {
         let program = &task.program;
-        let attempt = || -> io::Result<Infallible> {
+        let attempt = || -> io::Result<()> {
             process::setsid()?;
             rustix::stdio::dup2_stdout(&printed.0[0])
                 .and(rustix::stdio::dup2_stderr(&printed.0[1]))?;
+            // Before privileges are dropped, since the directory may be closed to the user.
+            if self.owner != HookOwner::User && self.is_absent()? {
+                return Ok(());
+            }
             let owner = if self.owner == HookOwner::User {
                 program.account.uid
             } else {
@@ -147,16 +150,20 @@ impl Hook {
                     .exec()),
             )
         };
-        let Err(error) = attempt();
-        if error.kind() == io::ErrorKind::NotFound
-            && self.owner != HookOwner::User
-            && !self.path.exists()
-        {
-            return 0;
-        }
+        let Err(error) = attempt() else { return 0 };
         eprintln!("=>> PBS: {error}");
         // A job's own script would be as wrong on any other node.
         if self.owner == HookOwner::User { 1 } else { 255 }
+    }
+
+    /// An administrator may leave a script out, but a missing directory is a mistake or a fault.
+    fn is_absent(&self) -> io::Result<bool> {
+        match (fs::symlink_metadata(&self.path), self.path.parent()) {
+            (Err(error), Some(directory)) if error.kind() == io::ErrorKind::NotFound => {
+                at(directory, fs::metadata(directory)).map(|_| true)
+            }
+            (found, _) => at(&self.path, found).map(|_| false),
+        }
     }
 
     fn directory<'a>(&self, program: &'a Program) -> &'a std::path::Path {

@@ -1,6 +1,19 @@
 //! Settings left alone or mistyped, which must not cost a result or open a way around a limit.
 
+use serde_json::json;
+
 use crate::harness::{Sandbox, assert_has};
+
+#[test]
+#[ignore = "needs root"]
+fn a_script_directory_may_be_closed_to_users() {
+    let pbs = Sandbox::start();
+    pbs.sh("mkdir -m 700 closed");
+    let template = json!({"name": "all", "scriptDir": pbs.directory.path().join("closed")});
+    pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [template], "systemUsers": ["daemon"]}));
+    pbs.apply("plain", json!({"command": ["true"], "user": "daemon"}));
+    pbs.await_phase("plain", "Succeeded");
+}
 
 #[test]
 fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
@@ -14,5 +27,11 @@ fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
     assert_has(&shown, "cannot stage a file out: there is no");
     assert_has(&shown, "exit_status = -2");
     pbs.await_state(&child, 'C');
+    pbs.sh("test ! -e ran");
+
+    let template = json!({"name": "all", "scriptDir": format!("{here}/mistyped")});
+    pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [template]}));
+    let job = pbs.qsub("", "touch ran");
+    assert_has(&pbs.await_state(&job, 'C'), "mistyped: No such file");
     pbs.sh("test ! -e ran");
 }
