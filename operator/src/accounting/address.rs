@@ -1,6 +1,6 @@
 //! A PostgreSQL URL, and TLS as its `sslmode` says. No error repeats the URL, which holds a password.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use rustls::{
     ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
@@ -14,7 +14,10 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
-use tokio_postgres::{Config, config::SslMode};
+use tokio_postgres::{
+    Config,
+    config::{Host, SslMode},
+};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::tls::BoxError;
@@ -42,7 +45,11 @@ impl Address {
         if config.get_user().is_none() {
             return Err("its URL must name a user".into());
         }
-        let default = if authority.is_some() { "verify-ca" } else { "prefer" };
+        let default = match (is_local(&config), authority) {
+            (false, _) => "verify-full",
+            (true, Some(_)) => "verify-ca",
+            (true, None) => "prefer",
+        };
         let mode = modes.last().map_or(default, |pair| &pair["sslmode=".len()..]);
         let (ssl_mode, verifier) = Verifier::of(mode, authority)?;
         config.ssl_mode(ssl_mode).keepalives_idle(KEEPALIVE);
@@ -54,6 +61,17 @@ impl Address {
             .with_no_client_auth();
         Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
     }
+}
+
+/// Whether the password stays on this machine, whichever of the hosts answers.
+fn is_local(config: &Config) -> bool {
+    let is_here = |host: &Host| match host {
+        Host::Tcp(name) => {
+            name == "localhost" || name.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+        }
+        Host::Unix(_) => true,
+    };
+    config.get_hosts().iter().all(is_here) && config.get_hostaddrs().iter().all(IpAddr::is_loopback)
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but serves all our TLS")]
@@ -161,8 +179,22 @@ mod tests {
         assert_eq!(config.get_password(), Some(&b"p@ss"[..]));
         assert_eq!(config.get_application_name(), Some("x"));
         assert_eq!(config.get_ssl_mode(), SslMode::Require);
-        let plain = Address::read("postgres://pbs@db/a", None).unwrap().config;
-        assert_eq!((plain.get_dbname(), plain.get_ssl_mode()), (Some("a"), SslMode::Prefer));
+    }
+
+    #[test]
+    fn only_a_local_server_goes_unverified_by_default() {
+        for (place, mode) in [
+            ("db/a", SslMode::Require),
+            ("localhost,db/a", SslMode::Require),
+            ("localhost/a?hostaddr=192.0.2.1", SslMode::Require),
+            ("db/a?sslmode=prefer", SslMode::Prefer),
+            ("localhost/a", SslMode::Prefer),
+            ("[::1]/a", SslMode::Prefer),
+            ("%2Frun%2Fpostgresql/a", SslMode::Prefer),
+        ] {
+            let config = Address::read(&format!("postgres://pbs@{place}"), None).unwrap().config;
+            assert_eq!((config.get_dbname(), config.get_ssl_mode()), (Some("a"), mode), "{place}");
+        }
     }
 
     #[test]
