@@ -55,6 +55,7 @@ impl Host {
         Ok(Task {
             directory,
             kept_output: self.spool.kept_output(job.uid),
+            memory_limit: slice.memory_limit().or(launch.terms.memory_cap),
             most_processes: self.process_table.share_of_run(&cpus),
             header,
             cpus,

@@ -239,6 +239,9 @@ pub struct RunTerms {
     pub slices: Vec<Slice>,
     pub limits: Limits,
     pub kill_delay: u32,
+    /// What the run may use on each node where it named no memory. None of it is reserved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_cap: Option<Size>,
     /// Cores and `OMP_NUM_THREADS` of the request's first chunk.
     pub cores_per_node: u32,
     pub threads: Option<u32>,

@@ -160,7 +160,7 @@ impl Cell {
             cgroup
                 .deny(&task.denied_devices.iter().map(numbers).collect::<io::Result<Vec<_>>>()?)?;
         }
-        task.header.slice.memory_limit().map_or(Ok(()), |limit| cgroup.limit_memory(limit))
+        task.memory_limit.map_or(Ok(()), |limit| cgroup.limit_memory(limit))
     }
 
     /// Confines the calling process, which must have one thread.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ffi::OsStr, net::IpAddr, os::unix::ffi::OsStrExt, path::PathBuf};
 
-use pbs_syntax::{Course, IndexSet, Limits, OutputFile, Stop};
+use pbs_syntax::{Course, IndexSet, Limits, OutputFile, Size, Stop};
 use serde::{Deserialize, Serialize};
 use serde_with::{base64::Base64, serde_as};
 
@@ -78,6 +78,8 @@ pub struct Task {
     pub header: Header,
     pub cpus: IndexSet,
     pub numa_nodes: IndexSet,
+    /// What the job named, or else its share of its queue's maximum.
+    pub memory_limit: Option<Size>,
     /// Threads count too.
     pub most_processes: u64,
     /// The device files of the GPUs that are not the run's.

@@ -138,7 +138,7 @@ impl<'a> Watch<'a> {
         }
         let (cpu_time, memory) = self.cell.measure(family.reaped_cpu_time);
         self.peak_memory = self.peak_memory.max(memory);
-        if self.cell.is_out_of_memory(memory, slice.memory_limit()) {
+        if self.cell.is_out_of_memory(memory, self.task.memory_limit) {
             return Some(self.out_of_memory());
         }
         let limit = self.pace.course.cpu_time?.to_std();
@@ -205,7 +205,13 @@ impl<'a> Watch<'a> {
 
     pub fn out_of_memory(&self) -> Stop {
         let slice = &self.task.header.slice;
-        let message = match slice.memory_limit() {
+        let message = match self.task.memory_limit {
+            // Such a job is also the first to go when the node runs out, and the kernel counts both alike.
+            Some(limit) if !slice.bounded => format!(
+                "mem exceeded the queue's limit of {} on {}, or that node had none left; reserve some with -l mem=, or pick another queue",
+                limit.roughly(),
+                slice.node
+            ),
             Some(limit) => format!(
                 "mem exceeded limit {} on {}; ask for more with -l mem=",
                 limit.roughly(),

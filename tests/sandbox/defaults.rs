@@ -29,6 +29,10 @@ fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
     pbs.await_state(&child, 'C');
     pbs.sh("test ! -e ran");
 
+    pbs.patch("pbsqueue/batch", json!({"resourcesMax": {"mem": "100mb"}}));
+    let job = pbs.qsub("", "head -c 300000000 /dev/zero | tail | sleep 600");
+    assert_has(&pbs.await_state(&job, 'C'), "the queue's limit of 100mb");
+
     let template = json!({"name": "all", "scriptDir": format!("{here}/mistyped")});
     pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [template]}));
     let job = pbs.qsub("", "touch ran");

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use pbs_crds::{Placement, Reason, RunStatus};
 use pbs_protocol::{Launch, Order, RunTerms};
 use pbs_syntax::{
-    Cause, Course, IndexSet, NodeName, Outcome, RunId, RunState, Slice, Stop, Usage, exec_host,
+    Cause, Course, IndexSet, NodeName, Outcome, RunId, RunState, Size, Slice, Stop, Usage,
+    exec_host,
 };
 use uuid::Uuid;
 
@@ -264,7 +265,13 @@ impl State {
         let usual = queue.and_then(|queue| queue.spec.kill_delay).or(self.settings.kill_delay);
         let longest = usual.unwrap_or(0).max(LONGEST_OWN_KILL_DELAY);
         let kill_delay = job.options.kill_delay.map(|own| own.min(longest)).or(usual);
+        let maxima = queue.map(|queue| &queue.spec.resources_max).into_iter();
+        let most_memory = maxima
+            .chain([&self.settings.resources_max])
+            .find_map(|most| most.normalised().value("mem")?.parse::<Size>().ok());
         let terms = Arc::new(RunTerms {
+            // Divided as a job's own `mem` is.
+            memory_cap: most_memory.map(|most| Size(most.0.div_ceil(status.nodes.len() as u64))),
             slices: status.nodes.iter().map(|placement| placement.slice.clone()).collect(),
             limits: terms.request.limits.clone(),
             kill_delay: kill_delay.unwrap_or(DEFAULT_KILL_DELAY),
