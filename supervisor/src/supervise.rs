@@ -206,8 +206,11 @@ impl<'a> Supervisor<'a> {
             self.family.kill();
             self.cell.thaw();
         } else if stop.is_some() || !self.family.wait_until_empty(STRAGGLERS) {
+            let seconds = |delay: u32| Duration::from_secs(delay.into());
             let delay = stop.as_ref().and_then(|stop| stop.kill_delay);
-            self.family.terminate(Duration::from_secs(delay.unwrap_or(program.kill_delay).into()));
+            // Being deleted gives a job no longer than running into its walltime would.
+            let longest = watch.pace.time_left().saturating_add(seconds(program.kill_delay));
+            self.family.terminate(seconds(delay.unwrap_or(program.kill_delay)).min(longest));
         }
         if let Some(failure) = top.and_then(|mut top| top.failure()) {
             return Ok(failure);

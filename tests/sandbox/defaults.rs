@@ -29,6 +29,12 @@ fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
     pbs.await_state(&child, 'C');
     pbs.sh("test ! -e ran");
 
+    let job = pbs.qsub("-l walltime=5", "trap '' TERM; echo > began; sleep 600");
+    pbs.await_file("began");
+    // On a slow machine the walltime may come first.
+    pbs.attempt(&format!("qdel -W 3600 {job}"));
+    pbs.await_state(&job, 'C');
+
     pbs.patch("pbsqueue/batch", json!({"resourcesMax": {"mem": "100mb"}}));
     let job = pbs.qsub("", "head -c 300000000 /dev/zero | tail | sleep 600");
     assert_has(&pbs.await_state(&job, 'C'), "the queue's limit of 100mb");
