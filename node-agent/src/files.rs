@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use pbs_protocol::{FileOperation, JobContext, JobFile, OutputChunk, Question, RunAs};
 use pbs_supervisor::{Account, FileAction, FileReply, FileRequest, Request, line, terminal};
-use pbs_syntax::{NodeName, Outcome, OutputFile, Stream};
+use pbs_syntax::{NodeName, Outcome, OutputFile, RunId, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
@@ -45,6 +45,29 @@ impl Host {
     }
 
     pub async fn answer(
+        &self,
+        question: Question,
+        node: &NodeName,
+    ) -> Result<Option<OutputChunk>, String> {
+        match question {
+            Question::File {
+                job,
+                file: JobFile::Output(stream),
+                operation: FileOperation::Write { chunk, is_first, origin: Some(origin) },
+            } => {
+                let source = (RunId { job: job.uid, attempt: origin.attempt }, stream);
+                let write = move |bytes: Vec<u8>| {
+                    let (file, chunk) = (JobFile::Output(stream), OutputChunk { bytes });
+                    let operation = FileOperation::Write { chunk, is_first, origin: None };
+                    self.pass_on(Question::File { job, file, operation }, node)
+                };
+                self.appends.once(source, origin.offset, chunk.bytes, write).await
+            }
+            question => self.pass_on(question, node).await,
+        }
+    }
+
+    async fn pass_on(
         &self,
         question: Question,
         node: &NodeName,
@@ -126,7 +149,7 @@ impl Host {
         };
         let action = match operation {
             FileOperation::Read { offset } => FileAction::Read { offset },
-            FileOperation::Write { chunk, is_first } => FileAction::Append {
+            FileOperation::Write { chunk, is_first, .. } => FileAction::Append {
                 bytes: chunk.bytes,
                 truncate: is_first && (final_path.is_some() || aside.is_some() || !job.is_rerun),
             },

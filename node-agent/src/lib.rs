@@ -7,6 +7,7 @@
 mod accounting;
 mod accounts;
 mod agent;
+mod appends;
 mod credential;
 mod environment;
 mod files;

@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-use pbs_protocol::{FileOperation, JobContext, JobFile, Order, OutputChunk, Question};
-use pbs_syntax::NodeName;
+use pbs_protocol::{ChunkOrigin, FileOperation, JobContext, JobFile, Order, OutputChunk, Question};
+use pbs_syntax::{JobId, NodeName};
 use tokio::sync::{Mutex, oneshot};
 
 use crate::state::{Place, Reach};
@@ -16,6 +16,19 @@ const TIMEOUT: Duration = Duration::from_secs(25);
 
 /// `None` if the node has no such file.
 pub type Reply = Result<Option<OutputChunk>, String>;
+
+/// The attempt at a job or an element for which files are copied.
+pub struct Errand {
+    pub id: JobId,
+    attempt: u32,
+    job: JobContext,
+}
+
+impl Errand {
+    pub fn new(job: JobContext, attempt: u32) -> Self {
+        Self { id: job.id, attempt, job }
+    }
+}
 
 #[derive(Default)]
 pub struct Questions {
@@ -54,8 +67,8 @@ impl Questions {
     }
 
     /// Spooled output is removed once its copy is on disk; any other file stays.
-    pub async fn copy(&self, job: &JobContext, from: &Place, to: &Place) -> Result<(), String> {
-        let mut offset = 0;
+    pub async fn copy(&self, errand: &Errand, from: &Place, to: &Place) -> Result<(), String> {
+        let (job, attempt, mut offset) = (&errand.job, errand.attempt, 0);
         loop {
             let chunk = match (
                 self.about_file(job, from, FileOperation::Read { offset }).await?,
@@ -69,7 +82,9 @@ impl Questions {
                 (None, _) => return Ok(()),
             };
             let length = chunk.bytes.len() as u64;
-            self.about_file(job, to, FileOperation::Write { chunk, is_first: offset == 0 }).await?;
+            let origin = job.is_rerun.then_some(ChunkOrigin { attempt, offset });
+            let write = FileOperation::Write { chunk, is_first: offset == 0, origin };
+            self.about_file(job, to, write).await?;
             offset += length;
             if length == 0 {
                 break;

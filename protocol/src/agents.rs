@@ -103,10 +103,20 @@ pub enum FileOperation {
     Write {
         chunk: OutputChunk,
         is_first: bool,
+        /// Set for output that is appended, where starting again would double it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        origin: Option<ChunkOrigin>,
     },
     /// Makes what was written durable, and puts it in its place.
     Finish,
     Remove,
+}
+
+/// Which attempt's spooled output a chunk is of, and where in that it starts.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct ChunkOrigin {
+    pub attempt: u32,
+    pub offset: u64,
 }
 
 /// A node's request to have a run's files copied. The answer says what could not be.

@@ -5,6 +5,7 @@ use pbs_syntax::{ErrorCode, JobId, NodeName, Refusal, RunId, Staging, Stream};
 use uuid::Uuid;
 
 use super::{Caller, Connection, State, access::Rights, job::Job};
+use crate::questions::Errand;
 
 /// A node, and the way to it if it is up.
 pub type Reach = (NodeName, Option<Connection>);
@@ -143,10 +144,12 @@ impl State {
         node: &NodeName,
         id: RunId,
         stage: Stage,
-    ) -> Result<(JobContext, Vec<(Place, Place)>), Refusal> {
+    ) -> Result<(Errand, Vec<(Place, Place)>), Refusal> {
         if let Stage::Late { index } = stage {
-            let copies = self.late_copies(node, id.job, index);
-            return copies.ok_or_else(|| ErrorCode::Unavailable.because("not now"));
+            let (context, copies) = self
+                .late_copies(node, id.job, index)
+                .ok_or_else(|| ErrorCode::Unavailable.because("not now"))?;
+            return Ok((Errand::new(context, id.attempt), copies));
         }
         let found = self
             .jobs
@@ -190,6 +193,6 @@ impl State {
                     .collect::<Result<_, Refusal>>()?
             }
         };
-        Ok((context, copies))
+        Ok((Errand::new(context, id.attempt), copies))
     }
 }
