@@ -117,10 +117,25 @@ pub(crate) fn ignore_broken_pipes() {
 
 /// For a fork that lives on without `exec`, and must not keep the supervisor's sockets open.
 pub(crate) fn close_all_but(kept: &[c_int]) {
-    // A supervisor has a dozen files open, so all have low numbers.
-    for descriptor in (3..128).filter(|descriptor| !kept.contains(descriptor)) {
-        // SAFETY: their owners are in frames above the fork, which never returns to them.
-        unsafe { libc::close(descriptor) };
+    let mut first = 3;
+    while let Some(next) = kept.iter().copied().filter(|next| *next >= first).min() {
+        close_range(first, next - 1);
+        first = next + 1;
+    }
+    close_range(first, c_int::MAX);
+}
+
+fn close_range(first: c_int, last: c_int) {
+    // A supervisor has a dozen files and the callers at its door, all with lower numbers.
+    const HIGHEST: c_int = 1023;
+    // SAFETY: their owners are in frames above the fork, which never returns to them.
+    unsafe {
+        // Linux has this call since 5.9.
+        if first <= last && libc::syscall(libc::SYS_close_range, first, last, 0) < 0 {
+            for descriptor in first..=last.min(HIGHEST) {
+                libc::close(descriptor);
+            }
+        }
     }
 }
 
@@ -207,5 +222,30 @@ pub fn use_builtin_name_services() {
     {
         // SAFETY: both are static C strings, as <nss.h> asks.
         unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::{
+        io::{fcntl_dupfd_cloexec, fcntl_getfd},
+        process::{WaitOptions, waitpid},
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_fork_keeps_only_the_descriptors_that_it_names() {
+        let null = File::open("/dev/null").unwrap();
+        let copies = [300, 500, 600].map(|least| fcntl_dupfd_cloexec(&null, least).unwrap());
+        // The fork takes no lock, so the other tests' threads do not matter.
+        let child = fork(|| {
+            close_all_but(&[copies[1].as_raw_fd()]);
+            i32::from(
+                copies.each_ref().map(|copy| fcntl_getfd(copy).is_ok()) != [false, true, false],
+            )
+        });
+        let (_, status) = waitpid(Some(child.unwrap()), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0));
     }
 }
