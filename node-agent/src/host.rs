@@ -5,6 +5,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
 use pbs_crds::{HealthChecks, IsolationKind, NodeFacts};
@@ -27,6 +28,9 @@ use crate::{
     spool::Spool,
     topology::Topology,
 };
+
+/// How long a killed process may take to go, before the agent gives up and says so.
+const STRAY_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Host {
     pub settings: Settings,
@@ -88,7 +92,7 @@ impl Host {
             }
         };
         pool.create(&topology.cpus(), &topology.numa_nodes())?;
-        for run in pool.end_strays(&spool.runs()?)? {
+        for run in pool.end_strays(&spool.runs()?, STRAY_PATIENCE)? {
             tracing::warn!(%run, "ended a run whose record is gone");
         }
         let process_table = ProcessTable::of_host()?;

@@ -1,6 +1,9 @@
 //! One interface to the ways of confining a job.
 
-use std::{fs, io, time::Duration};
+use std::{
+    fs, io,
+    time::{Duration, Instant},
+};
 
 use pbs_syntax::{IndexSet, RunId, Size};
 use rustix::{
@@ -99,7 +102,8 @@ impl Pool {
 
     /// Kills the runs that are not `known`, and returns them. With its record a run has lost its
     /// socket, so it would be reported lost and yet go on using cores that are given out again.
-    pub fn end_strays(&self, known: &[RunId]) -> io::Result<Vec<RunId>> {
+    /// For the same reason, one that outlasts `patience` is an error.
+    pub fn end_strays(&self, known: &[RunId], patience: Duration) -> io::Result<Vec<RunId>> {
         let directory = match self {
             Self::CgroupV2(pool) => &pool.0,
             Self::CgroupV1(pool) => pool.runs_directory(),
@@ -109,10 +113,17 @@ impl Pool {
         let runs = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let strays: Vec<RunId> = runs.filter(|run| !known.contains(run)).collect();
         for name in strays.iter().map(RunId::to_string) {
+            let since = Instant::now();
             while let members @ [_, ..] = &crate::cgroup::members(&directory.join(&name))[..] {
                 members.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
                 if let Self::CgroupV1(pool) = self {
                     pool.thaw_any_of(members);
+                }
+                if since.elapsed() > patience {
+                    return Err(io::Error::other(format!(
+                        "process {} of run {name}, whose record is gone, does not die; mend the file system or device that it waits for, or reboot",
+                        members[0].as_raw_pid()
+                    )));
                 }
                 std::thread::sleep(Duration::from_millis(20));
             }
@@ -233,5 +244,23 @@ impl Cell {
 
     pub fn remove(&self) -> io::Result<()> {
         self.0.as_ref().map_or(Ok(()), |cgroup| cgroup.remove())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stray_that_stays_is_named() {
+        let top = tempfile::tempdir().unwrap();
+        let run = top.path().join("7b0c7f0e-2f0b-4c0e-9f63-0d6f4f5a8a11.1");
+        fs::create_dir(&run).unwrap();
+        // A plain file goes on listing it, as the kernel does one that cannot die.
+        let mut stray = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+        fs::write(run.join("cgroup.procs"), stray.id().to_string()).unwrap();
+        let result = Pool::CgroupV2(CgroupV2(top.path().into())).end_strays(&[], Duration::ZERO);
+        stray.kill().and_then(|()| stray.wait()).unwrap();
+        assert!(result.unwrap_err().to_string().contains(&format!("process {} ", stray.id())));
     }
 }
