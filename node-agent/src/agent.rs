@@ -313,7 +313,11 @@ impl Agent {
             Order::Keep(sealed) => self.host.outbox.keep(sealed),
             Order::DiscardOutput(job) => {
                 let host = self.host.clone();
-                tokio::task::spawn_blocking(move || host.spool.discard_output(job));
+                tokio::task::spawn_blocking(move || {
+                    if let Err(error) = host.spool.discard_output(job) {
+                        tracing::warn!(%job, %error, "cannot discard a deleted job's output");
+                    }
+                });
             }
             Order::Ask { ticket, question } => {
                 let (host, node, reports) = (self.host.clone(), node.clone(), reports.clone());

@@ -71,7 +71,10 @@ impl Destination {
 pub fn remove_users_tree(top: &Path) -> io::Result<()> {
     let mut rm = std::process::Command::new("rm");
     rm.args(["-rf", "--one-file-system", "--"]).arg(top).env("PATH", "/usr/bin:/bin");
-    rm.output().map(drop)
+    let output = rm.output()?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    let failure = || io::Error::other(said.lines().next().unwrap_or("rm failed").to_owned());
+    output.status.success().then_some(()).ok_or_else(failure)
 }
 
 /// Whether the file system that holds this path has no room left for a user.
@@ -122,4 +125,17 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
         io::Result::Ok(FileReply::Bytes(bytes))
     };
     attempt().unwrap_or_else(|error| FileReply::Failed(error.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_that_stays_is_an_error() {
+        let top = tempfile::tempdir().unwrap();
+        // `rm` refuses this name even to root.
+        assert!(remove_users_tree(&top.path().join(".")).is_err());
+        remove_users_tree(top.path()).unwrap();
+    }
 }

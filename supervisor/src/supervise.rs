@@ -59,14 +59,21 @@ fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
     drop(agent);
     // An agent that died before this point may have a successor that never saw the directory.
     let is_known = supervisor.family.link.publish(RunState::Preparing);
-    let outcome = is_known
+    let mut outcome = is_known
         .then(|| supervisor.run_between_hooks().unwrap_or_else(|error| not_started(&error)));
     let _ = cell.remove();
     let scratch = &task.header.scratch;
     if fs::remove_dir(scratch).is_err() {
-        supervisor.family.run_aside(REMOVAL_TIMEOUT, false, None, || {
+        let status = supervisor.family.run_aside(REMOVAL_TIMEOUT, false, None, || {
             i32::from(crate::remove_users_tree(scratch).is_err())
         });
+        // For a run that did not start, a message would count against the node.
+        if !status.is_some_and(|status| status.success())
+            && let Some(outcome) = outcome.as_mut().filter(|it| it.cause != Cause::NotStarted)
+        {
+            let (scratch, node) = (scratch.display(), &task.header.slice.node);
+            outcome.add_note(&format!("{scratch} on {node} could not be removed"));
+        }
     }
     match outcome {
         Some(outcome) => supervisor.hand_over(outcome),
