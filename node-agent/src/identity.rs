@@ -83,18 +83,51 @@ impl Host {
     }
 
     pub async fn check_groups(&self, account: &Account, acl: &[String]) -> Result<(), Outcome> {
-        for group in acl {
+        let mut own = Vec::new();
+        for entry in acl {
+            let group = entry.strip_prefix('-').unwrap_or(entry);
             match self.accounts.group(group).await {
-                Ok(gid) if account.groups.contains(&gid) => return Ok(()),
+                Ok(gid) if account.groups.contains(&gid) => own.push(group),
                 Ok(_) | Err(LookupError::Unknown) => {}
                 Err(error) => return Err(decline(error)),
             }
         }
-        let objection = format!(
-            "group ACL rejected {}: the queue is for the groups {}; pick another queue",
-            account.name,
-            acl.join(", ")
-        );
-        if acl.is_empty() { Ok(()) } else { Err(refuse(objection)) }
+        admits(acl, &own).then_some(()).ok_or_else(|| {
+            refuse(format!(
+                "group ACL rejected {}: the queue's groups are {}; pick another queue",
+                account.name,
+                acl.join(", ")
+            ))
+        })
+    }
+}
+
+/// As in any access list, `-name` beats every grant, and a list of only those admits everyone else.
+fn admits(acl: &[String], own: &[&str]) -> bool {
+    let refused = || acl.iter().filter_map(|entry| entry.strip_prefix('-'));
+    let is_granted = acl.iter().any(|entry| entry == "+" || own.contains(&entry.as_str()));
+    !refused().any(|group| own.contains(&group)) && (is_granted || refused().count() == acl.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_group_keeps_out_its_members_and_nobody_else() {
+        for (acl, own, is_admitted) in [
+            ("", "", true),
+            ("y", "", false),
+            ("-x", "", true),
+            ("-x", "x", false),
+            ("-x y", "y", true),
+            ("-x y", "x y", false),
+            ("-x y", "", false),
+            ("-x +", "", true),
+        ] {
+            let entries: Vec<_> = acl.split_whitespace().map(str::to_owned).collect();
+            let groups: Vec<_> = own.split_whitespace().collect();
+            assert_eq!(admits(&entries, &groups), is_admitted, "{acl} for {own}");
+        }
     }
 }
