@@ -40,7 +40,7 @@ pub use cgroup::remove_tree as remove_cgroup;
 pub use hooks::{Hook, HookOwner, Hooks};
 pub use isolation::{Pool, ProcessTable};
 pub use link::{CONTROL, line, socket_in, socket_named};
-pub use output::remove_users_tree;
+pub use output::{NETWORK_FILE_SYSTEMS, remove_users_tree};
 pub use recovery::{close_abandoned, end_every_run};
 pub use sys::{die_with_parent, isolate_network, use_builtin_name_services};
 pub use task::*;

@@ -14,20 +14,21 @@ use crate::{Destination, FileAction, FileReply, FileRequest, at, launch::become_
 /// The most that one read returns.
 const CHUNK: u64 = 512 << 10;
 
-/// What `statfs` calls NFS, CIFS, SMB2, Lustre, GPFS, BeeGFS, CephFS, PanFS, AFS, GFS2, OCFS2 and WekaFS.
-const NETWORK_FILE_SYSTEMS: [u32; 12] = [
-    0x6969,
-    0xff53_4d42,
-    0xfe53_4d42,
-    0x0bd0_0bd0,
-    0x4750_4653,
-    0x1983_0326,
-    0x00c3_6400,
-    0xaad7_aaea,
-    0x5346_414f,
-    0x0116_1970,
-    0x7461_636f,
-    0x1803_1977,
+/// What the mount table and `statfs` call each.
+pub const NETWORK_FILE_SYSTEMS: [(&str, u32); 13] = [
+    ("afs", 0x5346_414f),
+    ("beegfs", 0x1983_0326),
+    ("ceph", 0x00c3_6400),
+    ("cifs", 0xff53_4d42),
+    ("gfs2", 0x0116_1970),
+    ("gpfs", 0x4750_4653),
+    ("lustre", 0x0bd0_0bd0),
+    ("nfs", 0x6969),
+    ("nfs4", 0x6969),
+    ("ocfs2", 0x7461_636f),
+    ("panfs", 0xaad7_aaea),
+    ("smb3", 0xfe53_4d42),
+    ("wekafs", 0x1803_1977),
 ];
 
 fn locate(file: &OutputFile) -> PathBuf {
@@ -49,7 +50,9 @@ impl Destination {
         let path = locate(&self.file);
         let is_on_network = |path: &Path| {
             let nearest = path.ancestors().find_map(|ancestor| rustix::fs::statfs(ancestor).ok());
-            nearest.is_some_and(|found| NETWORK_FILE_SYSTEMS.contains(&(found.f_type as u32)))
+            nearest.is_some_and(|found| {
+                NETWORK_FILE_SYSTEMS.iter().any(|(_, magic)| *magic == found.f_type as u32)
+            })
         };
         let is_shared = |shared: &[PathBuf]| {
             path.starts_with("/dev/null")

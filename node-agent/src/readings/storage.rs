@@ -3,12 +3,13 @@
 use std::{collections::BTreeSet, path::Path};
 
 use pbs_protocol::{Readings, Storage};
+use pbs_supervisor::NETWORK_FILE_SYSTEMS;
 use procfs::MountEntry;
 
-const SHARED_KINDS: &[&str] = &[
-    "beegfs", "ceph", "cifs", "gfs2", "gpfs", "lustre", "nfs", "nfs4", "ocfs2", "panfs", "smb3",
-    "wekafs",
-];
+/// AFS makes its sizes up.
+fn is_watched(kind: &str) -> bool {
+    kind != "afs" && NETWORK_FILE_SYSTEMS.iter().any(|(name, _)| *name == kind)
+}
 
 /// The paths that the node's template names, and the network mounts.
 ///
@@ -19,16 +20,16 @@ pub fn shared_paths<'a>(
     named: &'a [String],
     kubelet_dir: &Path,
 ) -> Vec<&'a Path> {
-    let of_kinds = |kinds: &'static [&str]| {
-        let found = mounts.iter().filter(move |mount| kinds.contains(&&*mount.fs_vfstype));
+    let of_kinds = |is_meant: fn(&str) -> bool| {
+        let found = mounts.iter().filter(move |mount| is_meant(&mount.fs_vfstype));
         found.map(|mount| Path::new(&mount.fs_file))
     };
     let is_passing = |path: &Path| {
         path.starts_with(kubelet_dir)
-            || of_kinds(&["autofs"]).any(|top| path != top && path.starts_with(top))
+            || of_kinds(|kind| kind == "autofs").any(|top| path != top && path.starts_with(top))
     };
     let mut seen = BTreeSet::new();
-    let found = of_kinds(SHARED_KINDS).filter(|path| !is_passing(path));
+    let found = of_kinds(is_watched).filter(|path| !is_passing(path));
     let paths = named.iter().map(Path::new).chain(found).filter(|path| seen.insert(*path));
     paths.take(Readings::MOST_SHARED).collect()
 }
