@@ -11,6 +11,7 @@ mod clients;
 mod commands;
 mod control;
 mod dashboard;
+mod defaults;
 mod doctor;
 mod endings;
 mod failover;
