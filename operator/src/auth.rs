@@ -21,7 +21,7 @@ use pbs_syntax::NodeName;
 use tokio::sync::{Mutex, Semaphore};
 use tonic::{Code, Status, metadata::MetadataMap};
 
-use crate::{effects::call, state::Caller};
+use crate::{api::call, state::Caller};
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 /// How long a credential that was good is taken for good without asking again.

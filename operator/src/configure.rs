@@ -19,7 +19,7 @@ use tonic::Status;
 
 use self::plan::Write;
 use crate::{
-    effects::{call, has_code, is_final_word},
+    api::{call, has_code, is_final_word},
     owner::Handle,
     state::{
         Caller,

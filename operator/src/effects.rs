@@ -21,16 +21,14 @@ use tokio::sync::{Semaphore, mpsc};
 
 use crate::{
     Settings,
+    api::{MANAGER, RETRY, call, has_code, insist, is_final_word},
     ballast_pod::ballast_pod,
     ledger::Ledger,
     owner::Handle,
     state::{DEDICATED_TAINT, Effect, ObjectKey, WriteResult},
 };
 
-pub const MANAGER: &str = "kube-pbs";
 const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
-const DEADLINE: Duration = Duration::from_secs(15);
-const RETRY: Duration = Duration::from_millis(500);
 const EVENT_INTERVAL: Duration = Duration::from_millis(50);
 /// Events beyond these are dropped; what they say is in a status too.
 const EVENTS_WAITING: usize = 256;
@@ -38,40 +36,6 @@ const MAILS_AT_ONCE: usize = 2;
 /// More than these, as while the relay is away, are dropped with an Event.
 const MAILS_WAITING: usize = 10_000;
 const DELETES_AT_ONCE: usize = 4;
-
-/// Gives a call to the API server a deadline, which the client does not do by itself.
-pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
-    tokio::time::timeout(DEADLINE, request)
-        .await
-        .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
-}
-
-pub fn has_code(error: &kube::Error, code: u16) -> bool {
-    matches!(error, kube::Error::Api(status) if status.code == code)
-}
-
-/// Whether the API server has refused a write for good, so that it cannot still go through.
-pub fn is_final_word(status: &kube::core::Status) -> bool {
-    // What etcd finds too large comes back as an internal error.
-    matches!(status.code, 400 | 403 | 413 | 422)
-        || ["request is too large", "larger than max"]
-            .iter()
-            .any(|words| status.message.contains(words))
-}
-
-/// Repeats a call that is safe to repeat until it succeeds.
-pub async fn insist<T, F: Future<Output = kube::Result<T>>>(
-    what: &str,
-    mut request: impl FnMut() -> F,
-) -> T {
-    loop {
-        match call(request()).await {
-            Ok(value) => return value,
-            Err(error) => tracing::warn!(%error, "cannot {what}; trying again"),
-        }
-        tokio::time::sleep(RETRY).await;
-    }
-}
 
 #[derive(Clone)]
 pub struct Writer {

@@ -17,7 +17,7 @@ use pbs_crds::{PbsJob, PbsJobSpec};
 use pbs_syntax::JobOptions;
 
 use crate::{
-    effects::{call, insist},
+    api::{call, insist},
     owner::Handle,
     state::Guard,
     watch::Watched,

@@ -122,7 +122,7 @@ fn holder_of(lease: &LeaseObject) -> Option<&str> {
 }
 
 async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
-    timeout(CALL_DEADLINE, request).await.map_err(|elapsed| kube::Error::Service(elapsed.into()))?
+    crate::api::call_within(CALL_DEADLINE, request).await
 }
 
 impl Keeper {

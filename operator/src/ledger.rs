@@ -12,7 +12,7 @@ use pbs_protocol::Milestone;
 use uuid::Uuid;
 
 use crate::{
-    effects::insist,
+    api::insist,
     state::{NUMBER_BLOCK, Secret},
 };
 

@@ -3,9 +3,11 @@
 //! `state` decides. The other modules carry events to it and its effects away.
 
 mod accounting;
+mod api;
 mod auth;
 mod ballast_pod;
 mod configure;
+mod connection;
 mod dashboard;
 mod effects;
 mod guard;
@@ -85,7 +87,7 @@ async fn client() -> Result<Client, Error> {
 /// Stands by, and then leads until the lease is lost or SIGTERM comes.
 pub async fn run(settings: Settings) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate()).map_err(cannot("catch SIGTERM"))?;
-    overload::allow_many_connections();
+    connection::allow_many_connections();
     let client = client().await?;
     let lease = Lease::watch(&settings).await?;
     let (handle, inbox) = owner::channel();
@@ -153,11 +155,11 @@ async fn serve_a_term(
 pub async fn apply_definitions() -> Result<(), Error> {
     let (api, params) = (
         Api::<CustomResourceDefinition>::all(client().await?),
-        PatchParams::apply(effects::MANAGER).force(),
+        PatchParams::apply(api::MANAGER).force(),
     );
     for definition in pbs_crds::definitions() {
         let name = definition["metadata"]["name"].as_str().unwrap_or_default();
-        effects::call(api.patch(name, &params, &Patch::Apply(&definition)))
+        api::call(api.patch(name, &params, &Patch::Apply(&definition)))
             .await
             .map_err(cannot("apply a resource definition"))?;
     }

@@ -1,5 +1,4 @@
-//! What keeps one user's commands, or one stalled agent, from filling the operator's memory or
-//! holding everyone else up.
+//! What keeps one user's commands from filling the operator's memory or holding everyone else up.
 
 use std::{
     collections::HashMap,
@@ -12,10 +11,8 @@ use std::{
 
 use http::{Request, Response};
 use hyper::body::{Bytes, Frame};
-use pbs_protocol::Order;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    sync::{OwnedSemaphorePermit, Semaphore},
     task::JoinSet,
     time::{Instant, sleep_until, timeout_at},
 };
@@ -29,60 +26,10 @@ use tonic::{
 
 use crate::{auth::Authenticator, state::Caller};
 
-/// Room for an order about every finished job that is kept, which a returning node may be due.
-const ORDERS_WAITING: usize = 32_768;
 /// Of one user's calls in one lane. More are turned away, and their commands try again.
 const CALLS_WAITING: usize = 256;
 /// From a call's arrival to the last byte of its answer. Commands wait no longer.
 const CALL_DEADLINE: Duration = Duration::from_secs(60);
-
-/// There is one for each node, and a container may start with room for only 1,024.
-pub fn allow_many_connections() {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-}
-
-/// One stream to an agent. Reports from any but the node's latest are out of date.
-///
-/// No order may be skipped, so the stream to an agent that falls too far behind is ended. The
-/// agent then connects anew and says what it has, as after any outage.
-#[derive(Debug, Clone)]
-pub struct Connection(Arc<Mutex<Option<mpsc::Sender<Order>>>>);
-
-/// The order certainly did not go out.
-#[derive(Debug)]
-pub struct Closed;
-
-impl Connection {
-    pub fn open() -> (Self, mpsc::Receiver<Order>) {
-        let (sender, orders) = mpsc::channel(ORDERS_WAITING);
-        (Self(Arc::new(Mutex::new(Some(sender)))), orders)
-    }
-
-    pub fn send(&self, order: Order) -> Result<(), Closed> {
-        let mut sender = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        sender.take_if(|sender| sender.try_send(order).is_err());
-        sender.as_ref().map(drop).ok_or(Closed)
-    }
-
-    pub fn same_channel(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    fn sender(&self) -> Option<mpsc::Sender<Order>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.sender().is_none_or(|sender| sender.is_closed())
-    }
-
-    pub async fn closed(&self) {
-        if let Some(sender) = self.sender() {
-            sender.closed().await;
-        }
-    }
-}
 
 /// A user's calls wait only for their own of the same lane, so their `qdel` gets past their `qstat`s.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -244,18 +191,8 @@ impl hyper::body::Body for Answering {
 mod tests {
     use futures::FutureExt;
     use hyper::body::Body as _;
-    use uuid::Uuid;
 
     use super::*;
-
-    #[test]
-    fn an_agent_that_falls_behind_gets_every_order_up_to_the_end_of_its_stream() {
-        let (connection, mut orders) = Connection::open();
-        let send = || connection.send(Order::DiscardOutput(Uuid::nil())).is_ok();
-        assert_eq!((0..2 * ORDERS_WAITING).filter(|_| send()).count(), ORDERS_WAITING);
-        assert_eq!(std::iter::from_fn(|| orders.try_recv().ok()).count(), ORDERS_WAITING);
-        assert!(!send() && connection.is_closed() && orders.is_closed());
-    }
 
     #[test]
     fn a_flood_waits_and_is_then_refused_while_other_calls_go_straight_in() {

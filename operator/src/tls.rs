@@ -15,7 +15,7 @@ use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use tonic::transport::Identity;
 
-use crate::effects::{MANAGER, has_code, insist};
+use crate::api::{MANAGER, has_code, insist};
 
 const SECRET: &str = "kube-pbs-ca";
 const DAY: Duration = Duration::from_secs(86_400);

@@ -7,7 +7,7 @@ use kube::{
 };
 use pbs_scheduler::History;
 
-use crate::effects::{MANAGER, insist};
+use crate::api::{MANAGER, insist};
 
 const NAME: &str = "kube-pbs-usage";
 const KEY: &str = "history.json";

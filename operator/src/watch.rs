@@ -26,7 +26,7 @@ use uuid::Uuid;
 
 use crate::{
     Settings,
-    effects::call,
+    api::call,
     owner::Handle,
     state::{ObjectKey, State},
 };

@@ -129,8 +129,6 @@ pub struct Transfer {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Stage {
     In,
-    /// Both of the next two, as earlier agents ask.
-    Out,
     /// Standard output and error.
     Output,
     /// The files that the job stages out.

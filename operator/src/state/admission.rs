@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::{
     State,
-    entry::{Applicant, Entry},
+    entry::{Applicant, Entry, reason_to_wait},
     job::{Job, Remark},
 };
 
@@ -152,14 +152,6 @@ impl State {
     }
 }
 
-/// What `qsub` is refused for, a manifest waits for, if applying something else may mend it.
 fn remark_for(refusal: Refusal) -> Remark {
-    let reason = match refusal.code {
-        ErrorCode::NoDefaultQueue | ErrorCode::UnknownQueue => Reason::NoQueue,
-        ErrorCode::UnknownReservation => Reason::Reservation,
-        ErrorCode::QueueDisabled => Reason::QueueDisabled,
-        ErrorCode::TooManyJobs | ErrorCode::TooManyForUser => Reason::QueueFull,
-        _ => Reason::Refused,
-    };
-    Remark::new(reason, refusal)
+    Remark::new(reason_to_wait(&refusal).unwrap_or(Reason::Refused), refusal)
 }

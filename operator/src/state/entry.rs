@@ -1,6 +1,6 @@
 //! Which queue takes a job: the queues' switches, lists, defaults and limits, and routing.
 
-use pbs_crds::{JobType, PbsQueue, PbsQueueSpec, attributes::Acl};
+use pbs_crds::{JobType, PbsQueue, PbsQueueSpec, Reason, attributes::Acl};
 use pbs_syntax::{ArrayRequest, ErrorCode, JobOptions, NodeName, Refusal, Request, ResourceList};
 
 use super::{State, quotas::Party};
@@ -47,16 +47,18 @@ type Named<'a> = (&'a str, &'a PbsQueueSpec);
 
 /// Whether the same job may be let in later, without being changed.
 pub fn may_pass(refusal: &Refusal) -> bool {
-    use ErrorCode::*;
-    matches!(
-        refusal.code,
-        NoDefaultQueue
-            | UnknownQueue
-            | UnknownReservation
-            | QueueDisabled
-            | TooManyJobs
-            | TooManyForUser
-    )
+    reason_to_wait(refusal).is_some()
+}
+
+/// What `qsub` is refused for, a manifest waits for, if applying something else may mend it.
+pub fn reason_to_wait(refusal: &Refusal) -> Option<Reason> {
+    Some(match refusal.code {
+        ErrorCode::NoDefaultQueue | ErrorCode::UnknownQueue => Reason::NoQueue,
+        ErrorCode::UnknownReservation => Reason::Reservation,
+        ErrorCode::QueueDisabled => Reason::QueueDisabled,
+        ErrorCode::TooManyJobs | ErrorCode::TooManyForUser => Reason::QueueFull,
+        _ => return None,
+    })
 }
 
 /// Only a node knows all of a user's groups, and routing cannot wait for one. So it goes by the

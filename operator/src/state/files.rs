@@ -174,23 +174,14 @@ impl State {
                 .iter()
                 .map(|file| staged(file).map(|(here, there)| (there, here)))
                 .collect::<Result<_, _>>()?,
-            Stage::Out | Stage::Output | Stage::Files | Stage::Late { .. } => {
+            Stage::Files => terms.stage_out.iter().map(staged).collect::<Result<_, _>>()?,
+            Stage::Output | Stage::Late { .. } => {
                 let deliver = |host| {
                     [Stream::Output, Stream::Error].map(|stream| {
-                        Ok((
-                            here(JobFile::Spool(stream)),
-                            (self.reach(host), JobFile::Output(stream)),
-                        ))
+                        (here(JobFile::Spool(stream)), (self.reach(host), JobFile::Output(stream)))
                     })
                 };
-                let files = terms.stage_out.iter().filter(|_| stage != Stage::Output).map(staged);
-                context
-                    .submit_host
-                    .iter()
-                    .filter(|_| stage != Stage::Files)
-                    .flat_map(deliver)
-                    .chain(files)
-                    .collect::<Result<_, Refusal>>()?
+                context.submit_host.iter().flat_map(deliver).collect()
             }
         };
         Ok((Errand::new(context, id.attempt), copies))

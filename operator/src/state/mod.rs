@@ -9,6 +9,7 @@ mod admission;
 mod alteration;
 mod ballast;
 mod cancellation;
+mod cluster_views;
 pub mod configuration;
 mod control;
 mod dependencies;
@@ -61,7 +62,7 @@ pub use templates::DEDICATED_TAINT;
 use uuid::Uuid;
 
 use self::{job::Job, nodes::NodeEntry};
-pub use crate::overload::Connection;
+pub use crate::connection::Connection;
 
 /// How many job numbers are reserved in the ledger at a time.
 pub const NUMBER_BLOCK: u64 = 1000;

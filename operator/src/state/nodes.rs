@@ -64,6 +64,11 @@ impl NodeEntry {
                 .is_some_and(|machine| machine.is_open || self.connection.is_some())
     }
 
+    /// Whether commands and the dashboard show it.
+    pub fn is_listed(&self) -> bool {
+        self.object.is_some() || self.is_expected()
+    }
+
     /// Why the node has taken itself out of service, if it has.
     pub fn trouble(&self) -> Option<&str> {
         self.host_report
@@ -286,7 +291,7 @@ impl State {
         self.update_node(name);
 
         for id in untraced {
-            let run = self.jobs.get(&id.job).and_then(|job| job.runs.get(&id.attempt));
+            let run = self.run(id);
             if run.is_some_and(|run| run.peers.is_none()) {
                 continue;
             }

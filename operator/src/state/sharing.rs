@@ -235,7 +235,7 @@ impl State {
         if !room.covers(self.held_on(node, |run| !self.is_scavenger(run))) {
             return;
         }
-        let run_of = |id: &RunId| self.jobs.get(&id.job)?.runs.get(&id.attempt);
+        let run_of = |id: &RunId| self.run(*id);
         let mut staying: Vec<_> = node
             .holds
             .keys()

@@ -28,7 +28,7 @@ fn operator(term: u64) -> State {
 struct Agent {
     name: NodeName,
     connection: Connection,
-    orders: Receiver<Order>,
+    orders: Receiver<Box<Order>>,
 }
 
 impl Agent {
@@ -68,7 +68,7 @@ impl Agent {
             Order::Forget(run) => format!("forget {}", run.attempt),
             other => format!("{other:?}"),
         };
-        std::iter::from_fn(|| self.orders.try_recv().ok())
+        std::iter::from_fn(|| self.orders.try_recv().ok().map(|order| *order))
             .filter(|order| !matches!(order, Order::LimitMemory(_) | Order::Examine(..)))
             .map(describe)
             .collect()
@@ -90,6 +90,11 @@ fn object(number: u128, mut spec: Value) -> PbsJob {
     let uid = Uuid::from_u128(number);
     let metadata = json!({"name": uid, "namespace": "default", "uid": uid, "resourceVersion": "1", "generation": 1});
     from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
+}
+
+fn submit() -> pbs_protocol::Submit {
+    let options = object(1, json!({})).spec.options;
+    pbs_protocol::Submit { token: Uuid::nil(), options, args: String::new(), warnings: Vec::new() }
 }
 
 fn bump(object: &mut PbsJob) {
@@ -259,14 +264,7 @@ fn a_start_stored_with_the_creation_is_sent_only_if_it_is_still_booked() {
         let mut agent = Agent::connect(&mut state, "n1", "a", vec![]);
         let caller =
             Caller::Local { node: "n1".into(), uid: 1000, user: "ann".into(), group: None };
-        let options = object(1, json!({})).spec.options;
-        let submit = pbs_protocol::Submit {
-            token: Uuid::nil(),
-            options,
-            args: String::new(),
-            warnings: Vec::new(),
-        };
-        let mut job = state.prepare_submission(&caller, submit).unwrap().unwrap();
+        let mut job = state.prepare_submission(&caller, submit()).unwrap().unwrap();
         assert_eq!(state.scheduler.node(&agent.name).unwrap().free_cores(), 0);
         if is_given_up {
             state.abandon_submission(&job.name_any());
@@ -499,15 +497,8 @@ fn qsub_is_refused_just_past_the_count_of_jobs_a_users_share_and_the_budget() {
         Agent::connect(state, "n1", "a", vec![]);
         state.settings.submit_hosts = vec!["n1".into()];
         let caller = Caller::Local { node: "n1".into(), uid: 1000, user: user.into(), group: None };
-        let options = object(1, json!({})).spec.options;
-        let submit = pbs_protocol::Submit {
-            token: Uuid::nil(),
-            options,
-            args: String::new(),
-            warnings: Vec::new(),
-        };
         state
-            .prepare_submission(&caller, submit)
+            .prepare_submission(&caller, submit())
             .map(Option::unwrap)
             .err()
             .map(|refusal| refusal.detail)

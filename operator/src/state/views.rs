@@ -1,10 +1,10 @@
-//! The commands that only look: `qstat`, `pbsnodes` and `logs`. All are answered from memory.
+//! Jobs, as `qstat` and the other commands are shown them. All is answered from memory.
 
 use std::collections::{HashMap, HashSet};
 
 use jiff::SignedDuration;
 use pbs_crds::{PbsJobStatus, PbsQueue, Phase};
-use pbs_protocol::{Answer, JobQuery, JobView, NodeView, Outlook, QueueView, Selector};
+use pbs_protocol::{Answer, JobQuery, JobView, Outlook, Selector};
 use pbs_syntax::{ErrorCode, Hold, IndexSet, JobId, JobOptions, Part, Usage, exec_host};
 use uuid::Uuid;
 
@@ -331,72 +331,6 @@ impl State {
                 outlook: None,
             },
         }
-    }
-
-    pub fn query_server(&self, caller: &Caller) -> Answer<pbs_protocol::ServerView> {
-        self.authorise(caller)?;
-        let mut jobs = pbs_crds::JobCounts::default();
-        self.counts.values().for_each(|counts| jobs.combine(counts, u64::saturating_add));
-        Ok(pbs_protocol::ServerView {
-            spec: self.settings.clone(),
-            status: self
-                .server
-                .as_ref()
-                .and_then(|server| server.status.clone())
-                .unwrap_or_default(),
-            jobs,
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-        })
-    }
-
-    pub fn query_queues(&self, caller: &Caller) -> Answer<Vec<QueueView>> {
-        self.authorise(caller)?;
-        let view = |(name, queue): (&String, &PbsQueue)| QueueView {
-            name: name.clone(),
-            spec: queue.spec.clone(),
-            jobs: self.counts_of(name),
-        };
-        Ok(self.queues.iter().map(view).collect())
-    }
-
-    fn is_suspended(&self, id: pbs_syntax::RunId) -> bool {
-        let run = self.jobs.get(&id.job).and_then(|job| job.runs.get(&id.attempt));
-        let mut peers = run.into_iter().flat_map(|run| run.peers.iter().flatten());
-        peers.any(|peer| {
-            matches!(peer.state, pbs_syntax::RunState::Running { is_suspended: true, .. })
-        })
-    }
-
-    pub fn query_nodes(&self, caller: &Caller) -> Answer<Vec<NodeView>> {
-        self.authorise(caller)?;
-        let views = self
-            .nodes
-            .iter()
-            .filter(|(_, node)| node.object.is_some() || node.is_expected())
-            .map(|(name, node)| {
-                let jobs = node.holds.iter().filter_map(|(id, slice)| {
-                    let job = self.jobs.get(&id.job)?;
-                    Some((slice.cores.clone(), job.id_of(job.runs.get(&id.attempt)?.status.index)))
-                });
-                let mut jobs: Vec<_> = jobs.collect();
-                jobs.sort_by_key(|(cores, _)| cores.first());
-                let spec =
-                    node.object.as_ref().map(|object| object.spec.clone()).unwrap_or_default();
-                let slices = || node.holds.values();
-                NodeView {
-                    name: name.clone(),
-                    spec,
-                    status: self.node_status(name, node),
-                    jobs,
-                    suspended_jobs: node.holds.keys().filter(|id| self.is_suspended(**id)).count()
-                        as u64,
-                    used_memory: pbs_syntax::Size(
-                        slices().flat_map(|slice| &slice.memory).map(|size| size.0).sum(),
-                    ),
-                    used_gpus: slices().map(|slice| slice.gpus.len()).sum(),
-                }
-            });
-        Ok(views.collect())
     }
 }
 

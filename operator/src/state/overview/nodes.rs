@@ -26,11 +26,6 @@ impl Recent {
     }
 }
 
-/// Those that `pbsnodes` shows.
-fn is_listed(node: &NodeEntry) -> bool {
-    node.object.is_some() || node.is_expected()
-}
-
 /// The slots that pods' requests leave to batch, used or not.
 fn slots_for_batch(node: &NodeEntry, slots: u64) -> u64 {
     if node.is_shared { slots.min(node.as_amount(node.reachable()).cores) } else { slots }
@@ -53,7 +48,7 @@ impl State {
     }
 
     pub(super) fn node_summaries(&self) -> Vec<NodeSummary> {
-        let listed = self.nodes.iter().filter(|(_, node)| is_listed(node));
+        let listed = self.nodes.iter().filter(|(_, node)| node.is_listed());
         listed.map(|(name, node)| self.node_summary(name, node)).collect()
     }
 
@@ -88,7 +83,7 @@ impl State {
     }
 
     pub(super) fn node_detail(&self, rights: &Rights, name: &NodeName) -> Answer<NodeDetail> {
-        let node = self.nodes.get(name).filter(|node| is_listed(node));
+        let node = self.nodes.get(name).filter(|node| node.is_listed());
         let node =
             node.ok_or_else(|| ErrorCode::UnknownNode.because(format!("there is no node {name}")))?;
         let tenant = |(run, slice): (&RunId, &Slice)| {

@@ -1,131 +1,29 @@
-//! The gRPC services. They find out who calls, and leave every decision to the state.
+//! What `qsub` and the other commands call.
 
-use std::{
-    convert::Infallible,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::sync::Arc;
 
-use futures::{
-    StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
-use kube::{Api, Client, ResourceExt, api::PostParams};
-use pbs_crds::PbsJob;
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::{ResourceExt, api::PostParams};
 use pbs_protocol::{
     Answer, Cancel, Configure, Configured, Control, Everything, FileOperation, JobQuery, JobView,
-    NodeView, Order, OutputChunk, OutputQuery, Page, PageRequest, Question, QueueView, Record,
-    RecordBatch, RecordQuery, Refusals, Report, ReservationView, ServerView, Submit, TerminalCall,
-    Transfer,
-    agents_server::{Agents, AgentsServer},
-    commands_server::{Commands, CommandsServer},
+    NodeView, OutputChunk, OutputQuery, Page, PageRequest, Question, QueueView, Record,
+    RecordQuery, Refusals, ReservationView, ServerView, Submit, TerminalCall,
+    commands_server::Commands,
 };
-use pbs_syntax::{ErrorCode, JobId, NodeName};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::{
-    Request, Response, Status, Streaming,
-    transport::{Server, ServerTlsConfig},
-};
-use uuid::Uuid;
+use pbs_syntax::{ErrorCode, JobId};
+use tokio::sync::OwnedSemaphorePermit;
+use tonic::{Request, Response, Status};
 
+use super::{Items, Reply, Service, Shared};
 use crate::{
-    Settings,
-    accounting::Accounting,
-    auth::Authenticator,
-    configure::Configurer,
-    dashboard::Dashboard,
-    effects::{call, has_code, is_final_word},
-    overload::Turnstile,
-    owner::Handle,
-    questions::Questions,
-    standby::Doors,
-    state::{Caller, Connection, Place, State},
-    tls::{Authority, BoxError, RENEW_AFTER},
-    tunnel,
+    api::{call, has_code, is_final_word},
+    state::{Caller, State},
 };
 
-const PING_INTERVAL: Duration = Duration::from_secs(10);
-const AGENT_PATIENCE: Duration = Duration::from_secs(60);
-const CREATES_AT_ONCE: usize = 16;
 /// A long list is made as it is read, so that it neither holds up scheduling nor doubles the memory.
 const DESCRIBED_AT_ONCE: usize = 1024;
-/// On one connection: a copy of files for each of a node's jobs, and its users' commands.
-const MOST_CALLS: u32 = 4096;
-
-type Reply<T> = Result<Response<T>, Status>;
-type Items<T> = BoxStream<'static, Result<T, Status>>;
-
-#[derive(Clone)]
-pub struct Service(Arc<Shared>);
-
-struct Shared {
-    state: Handle,
-    term: u64,
-    opening_mark: u64,
-    leader: Uuid,
-    authenticator: Arc<Authenticator>,
-    jobs: Api<PbsJob>,
-    creates: Arc<Semaphore>,
-    questions: Questions,
-    configurer: Configurer,
-    dashboard: Dashboard,
-    accounting: Accounting,
-}
 
 impl Service {
-    pub fn new(
-        client: Client,
-        settings: &Settings,
-        (term, opening_mark): (u64, u64),
-        state: Handle,
-    ) -> Self {
-        let namespace = &settings.namespace;
-        Self(Arc::new(Shared {
-            configurer: Configurer::new(client.clone(), state.clone()),
-            dashboard: Dashboard::new(state.clone()),
-            accounting: Accounting::new(state.clone()),
-            state,
-            term,
-            opening_mark,
-            leader: Uuid::new_v4(),
-            authenticator: Arc::new(Authenticator::new(client.clone(), namespace)),
-            jobs: Api::namespaced(client, namespace),
-            creates: Arc::new(Semaphore::new(CREATES_AT_ONCE)),
-            questions: Questions::default(),
-        }))
-    }
-
-    pub async fn serve(self, doors: Doors, authority: &Authority) -> Result<Infallible, BoxError> {
-        let (tunnels, tunnelled) = mpsc::channel(16);
-        tokio::spawn(tunnel::serve(doors.http, self.0.state.clone(), tunnels));
-        let shared = self.0.clone();
-        tokio::spawn(async move { shared.authenticator.sweep().await });
-        let mut connections =
-            stream::select(ReceiverStream::new(doors.grpc), ReceiverStream::new(tunnelled))
-                .map(Ok::<_, Infallible>);
-        let commands =
-            Turnstile::new(CommandsServer::new(self.clone()), self.0.authenticator.clone());
-        loop {
-            let server = Server::builder()
-                .tls_config(
-                    ServerTlsConfig::new().identity(authority.issue()?).timeout(PING_INTERVAL),
-                )?
-                .http2_keepalive_interval(Some(PING_INTERVAL))
-                .http2_keepalive_timeout(Some(PING_INTERVAL))
-                .max_concurrent_streams(MOST_CALLS)
-                .initial_stream_window_size(pbs_protocol::CALL_WINDOW)
-                .initial_connection_window_size(pbs_protocol::CONNECTION_WINDOW)
-                .add_service(AgentsServer::new(self.clone()))
-                .add_service(commands.clone())
-                .serve_with_incoming(&mut connections);
-            // Only the certificate is replaced; open connections have tasks of their own.
-            if let Ok(ended) = tokio::time::timeout(RENEW_AFTER, server).await {
-                ended?;
-            }
-        }
-    }
-
     async fn caller(&self, metadata: &tonic::metadata::MetadataMap) -> Result<Caller, Status> {
         let caller = self.0.authenticator.caller(metadata).await?;
         if let Caller::Remote { since, .. } = caller
@@ -181,39 +79,6 @@ impl Service {
                 "the Kubernetes API server did not answer: {error}"
             ))),
         }
-    }
-
-    async fn listen_to(
-        self,
-        node: NodeName,
-        connection: Connection,
-        mut reports: Streaming<Report>,
-    ) {
-        let state = &self.0.state;
-        while let Ok(Some(report)) = reports.message().await {
-            let (node, connection) = (node.clone(), connection.clone());
-            match report {
-                Report::Hello(hello) => {
-                    state.tell(move |state| state.node_connected(&node, connection, hello)).await
-                }
-                Report::Run(id, run) => {
-                    state.tell(move |state| state.node_reported(&node, &connection, id, run)).await
-                }
-                Report::Host(report) => {
-                    state.tell(move |state| state.host_reported(&node, &connection, report)).await
-                }
-                Report::Readings(readings) => {
-                    state.tell(move |state| state.readings_reported(&node, readings)).await
-                }
-                Report::Ahead(memory) => {
-                    state.tell(move |state| state.node_is_ahead(node, memory)).await
-                }
-                Report::Answer { ticket, reply } => {
-                    self.0.questions.answered(node, ticket, reply).await
-                }
-            }
-        }
-        state.tell(move |state| state.node_disconnected(&node, &connection)).await;
     }
 }
 
@@ -360,84 +225,5 @@ impl Commands for Service {
                 .map_err(|cause| ErrorCode::Unavailable.because(cause))
         };
         Ok(Response::new(exchange.await))
-    }
-}
-
-#[tonic::async_trait]
-impl Agents for Service {
-    type AttachStream = Items<Order>;
-
-    async fn transfer(&self, request: Request<Transfer>) -> Reply<Refusals> {
-        let (node, Transfer { run, stage }) =
-            (self.0.authenticator.node(request.metadata()).await?, *request.get_ref());
-        let since = Instant::now();
-        let (job, copies) = loop {
-            let node = node.clone();
-            let plan = self.0.state.ask(move |state| state.copies_for(&node, run, stage)).await?;
-            let is_up = |((_, connection), _): &Place| connection.is_some();
-            match plan {
-                // An agent that is being replaced is back soon.
-                Ok((_, copies))
-                    if since.elapsed() < AGENT_PATIENCE
-                        && !copies.iter().all(|(from, to)| is_up(from) && is_up(to)) => {}
-                Ok(plan) => break plan,
-                Err(refusal) => return Ok(Response::new(vec![refusal])),
-            }
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        };
-        let mut failures = Vec::new();
-        for (from, to) in &copies {
-            failures.extend(
-                self.0
-                    .questions
-                    .copy(&job, from, to)
-                    .await
-                    .err()
-                    .map(|cause| ErrorCode::Unavailable.because(cause)),
-            );
-        }
-        // A node that went away halfway deserves another try, which the caller makes.
-        match copies
-            .iter()
-            .any(|(_, ((_, connection), _))| connection.as_ref().is_some_and(Connection::is_closed))
-        {
-            true if !failures.is_empty() => Err(Status::unavailable("a node went away")),
-            _ => {
-                if let Some(note) =
-                    failures.first().map(|failure| format!("{} on {node}: {failure}", job.id))
-                {
-                    self.0.state.tell(move |state| state.warn_about_files(run, &note)).await;
-                }
-                Ok(Response::new(failures))
-            }
-        }
-    }
-
-    async fn account(&self, request: Request<RecordBatch>) -> Reply<Refusals> {
-        let node = self.0.authenticator.node(request.metadata()).await?;
-        self.0.accounting.store(node, request.into_inner()).await.map(Response::new)
-    }
-
-    async fn attach(&self, request: Request<Streaming<Report>>) -> Reply<Self::AttachStream> {
-        let (metadata, _, reports) = request.into_parts();
-        let node = self.0.authenticator.host(&metadata).await?;
-        let (connection, orders) = Connection::open();
-        let _ = connection.send(Order::Welcome {
-            term: self.0.term,
-            opening_mark: self.0.opening_mark,
-            leader: self.0.leader,
-            node: node.clone(),
-        });
-        if node.is_outside() {
-            let shared = self.0.clone();
-            tokio::spawn(async move {
-                let Shared { state, authenticator, questions, .. } = &*shared;
-                let (host, stream) = ((node, metadata), (connection, reports));
-                crate::submit_hosts::listen_to(host, stream, state, authenticator, questions).await
-            });
-        } else {
-            tokio::spawn(self.clone().listen_to(node, connection, reports));
-        }
-        Ok(Response::new(ReceiverStream::new(orders).map(Ok).boxed()))
     }
 }
