@@ -4,7 +4,7 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io::{self, PipeReader, Read, Seek, Write},
+    io::{self, PipeReader, Read, Write},
     net::SocketAddr,
     os::{
         fd::{AsRawFd, OwnedFd},
@@ -29,7 +29,7 @@ use crate::{
     Account, Exec, Task, at,
     isolation::Cell,
     line, link,
-    shell::{command_for, set_path},
+    shell::{command_for, has_reached_script, set_path},
     sys, tasks, terminal,
 };
 
@@ -108,8 +108,7 @@ impl Shared {
 impl Launched {
     /// Whether the job's program runs, and a script's login shell is through with its profile.
     pub fn has_begun(&self) -> bool {
-        let is_read = |mut input: &File| input.stream_position().is_ok_and(|offset| offset > 0);
-        !self.is_stuck() && self.shared.input.as_ref().is_none_or(is_read)
+        !self.is_stuck() && self.shared.input.as_ref().is_none_or(has_reached_script)
     }
 
     /// Returns true if the job's program has not started, and now never will.

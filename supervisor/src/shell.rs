@@ -41,6 +41,12 @@ fn carry_functions(shell: &Path, program: &Program, command: &mut Command) -> St
     if set.is_empty() { set } else { format!("/usr/bin/env {unset}{set}") }
 }
 
+/// Whether the login shell with this input got through its profile, which may exit or take the input.
+pub(crate) fn has_reached_script(input: &File) -> bool {
+    let (length, mut end) = (input.metadata().map_or(0, |input| input.len()), [0; 2]);
+    input.read_exact_at(&mut end, length.saturating_sub(2)).is_ok() && end == *b"\n\n"
+}
+
 pub(crate) fn command_for(exec: &Exec, task: &Task, input: Option<&File>) -> io::Result<Command> {
     let mut command;
     match exec {
@@ -57,6 +63,7 @@ pub(crate) fn command_for(exec: &Exec, task: &Task, input: Option<&File>) -> io:
         }
         // As in Torque, a login shell reads the script's path from its input. That works for
         // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
+        // The `echo` leaves the mark that `has_reached_script` looks for.
         Exec::Script { shell, args, commands_dir, .. } => {
             let script = script_in(&task.directory).display().to_string();
             let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str))
@@ -64,7 +71,8 @@ pub(crate) fn command_for(exec: &Exec, task: &Task, input: Option<&File>) -> io:
             let input = input.ok_or(io::ErrorKind::InvalidInput)?.try_clone()?;
             command = login(shell);
             let restore = carry_functions(shell, &task.program, &mut command);
-            let line = format!("{}; exec {restore}{words}\n", set_path(shell, commands_dir)?);
+            let path = set_path(shell, commands_dir)?;
+            let line = format!("{path}; echo >> /dev/stdin; exec {restore}{words} < /dev/null\n");
             input.write_all_at(line.as_bytes(), 0)?;
             command.stdin(input);
         }

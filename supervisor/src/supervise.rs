@@ -35,6 +35,9 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(600);
 /// The exit code with which the fork that writes the last word says that a disk is full.
 const DISK_FULL: i32 = 28;
 
+const SKIPPED: &str = "the login shell ended before it ran the script; its profile must neither \
+                       exit nor read from standard input";
+
 /// The supervisor's next task, and the agent that gave it.
 type Next = Option<(Box<Task>, UnixStream)>;
 
@@ -219,6 +222,7 @@ impl<'a> Supervisor<'a> {
             let longest = watch.pace.time_left().saturating_add(seconds(program.kill_delay));
             self.family.terminate(seconds(delay.unwrap_or(program.kill_delay)).min(longest));
         }
+        let is_skipped = top.as_ref().is_some_and(|top| !top.has_begun());
         if let Some(failure) = top.and_then(|mut top| top.failure()) {
             return Ok(failure);
         }
@@ -226,6 +230,11 @@ impl<'a> Supervisor<'a> {
         let is_out_of_memory = stop.as_ref().is_none_or(|stop| stop.cause == Cause::Lost)
             && self.cell.is_out_of_memory(0, None);
         let mut outcome = match if is_out_of_memory { Some(watch.out_of_memory()) } else { stop } {
+            None if is_skipped => {
+                let is_silent = self.family.status.is_some_and(|status| status.success());
+                let exit_status = is_silent.then_some(Outcome::BAD_COMMAND);
+                Outcome { exit_status, ..Outcome::new(Cause::Exited, SKIPPED) }
+            }
             None => Outcome::new(Cause::Exited, ""),
             // The status tells the operator to give up after a few tries.
             Some(Stop { cause: cause @ Cause::NotStarted, message, .. }) => {

@@ -91,6 +91,7 @@ impl<'a> Watch<'a> {
                 if let Some(((signal, lead), top)) = self.task.program.limits.warning.zip(top)
                     && left <= lead.to_std()
                     && !self.pace.is_held()
+                    && top.has_begun()
                     && warned_of.replace(walltime) != Some(walltime)
                 {
                     sys::send_signal(top.pid.as_raw_pid(), signal);

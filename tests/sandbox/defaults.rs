@@ -29,6 +29,13 @@ fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
     pbs.await_state(&child, 'C');
     pbs.sh("test ! -e ran");
 
+    // As a profile does that calls `ssh`.
+    pbs.sh("printf '#!/bin/sh\\ncat > /dev/null; exec sh\\n' > greedy; chmod +x greedy");
+    let job = pbs.qsub(&format!("-S {here}/greedy"), "touch ran");
+    let shown = pbs.await_state(&job, 'C');
+    assert_has(&shown, "the login shell ended before it ran the script");
+    assert_has(&shown, "exit_status = -8");
+
     let job = pbs.qsub("-l walltime=5", "trap '' TERM; echo > began; sleep 600");
     pbs.await_file("began");
     // On a slow machine the walltime may come first.
