@@ -237,6 +237,8 @@ pub struct ArrayStatus {
     pub failed: IndexSet,
     /// Elements that were cancelled.
     pub cancelled: IndexSet,
+    /// Elements that have been queued again, and so add to their output files.
+    pub rerun: IndexSet,
     /// How many elements succeeded.
     pub succeeded: u64,
     /// Details of the first 20 failures.

@@ -352,7 +352,8 @@ impl Job {
             options: self.options.clone(),
             submit_host: self.submission.as_ref().and_then(|submission| submission.host.clone()),
             umask: self.terms.as_ref().map_or(0o077, |terms| terms.umask),
-            is_rerun: self.preemptions > 0,
+            is_rerun: index
+                .map_or(self.preemptions > 0, |index| self.elements.rerun.contains(index)),
         })
     }
 
@@ -403,6 +404,7 @@ impl Job {
         elements.cancelled.remove_all(ended);
         elements.failures.retain(|failure| !ended.contains(failure.index));
         elements.queued.add_all(ended);
+        elements.rerun.add_all(ended);
         self.preemptions += u32::from(!ended.is_empty());
     }
 

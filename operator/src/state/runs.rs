@@ -210,6 +210,7 @@ impl Job {
             .is_some_and(|(_, first)| matches!(first.cause, Cause::Preempted | Cause::Lost))
         {
             self.preemptions += 1;
+            self.elements.rerun.insert(run.element());
             self.account_for(run);
         }
         self.exec_host = None;
