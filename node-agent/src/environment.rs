@@ -28,6 +28,7 @@ pub fn of_job(job: &JobContext, account: &Account, node: &NodeName) -> Environme
     set(&mut env, "PBS_O_HOME", &home);
     set(&mut env, "PBS_O_LOGNAME", &account.name);
     set(&mut env, "PBS_O_HOST", node);
+    set(&mut env, "PBS_O_QUEUE", queue);
     let passed = options.env.iter().filter(|(name, _)| !PER_JOB.contains(&name.as_str()));
     env.extend(passed.map(|(name, value)| (name.clone(), value.0.clone())));
     let binary = options.binary_env.iter().filter(|(name, _)| !PER_JOB.contains(&name.as_str()));
@@ -37,7 +38,6 @@ pub fn of_job(job: &JobContext, account: &Account, node: &NodeName) -> Environme
     }
 
     set(&mut env, "PBS_O_WORKDIR", options.work_dir.as_ref().unwrap_or(&home));
-    set(&mut env, "PBS_O_QUEUE", queue);
     set(&mut env, "PBS_O_SERVER", job.id.server);
     set(&mut env, "PBS_QUEUE", queue);
     set(&mut env, "PBS_JOBID", job.id);

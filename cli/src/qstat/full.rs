@@ -227,9 +227,10 @@ fn gpus(job: &JobView) -> Vec<String> {
 fn variables(job: &JobView) -> Vec<(String, Vec<u8>)> {
     let JobView { options, status, .. } = job;
     let text = |name: &str, value: &str| (name.to_owned(), Vec::from(value));
-    let queue = status.queue.iter().map(|queue| text("PBS_O_QUEUE", queue));
+    let route = options.env.get("PBS_O_QUEUE").map(|queue| &queue.0);
+    let queue = route.or(status.queue.as_ref()).into_iter().map(|queue| text("PBS_O_QUEUE", queue));
     let work_dir = options.work_dir.iter().map(|directory| text("PBS_O_WORKDIR", directory));
-    // `qsub -V` inside a job passes on the values of that job, which the node replaces.
+    // `qsub -V` inside a job passes on that job's directory, which the node replaces.
     let own =
         options.env.iter().filter(|(name, _)| *name != "PBS_O_QUEUE" && *name != "PBS_O_WORKDIR");
     let binary = options

@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 use pbs_crds::{
-    EarlyStart, PbsJob, PbsJobSpec, PbsJobStatus, Phase, Placement, RunStatus, Submission,
+    EarlyStart, PbsJob, PbsJobSpec, PbsJobStatus, PbsQueue, Phase, Placement, RunStatus, Submission,
 };
 use pbs_protocol::Submit;
 use pbs_syntax::{
@@ -127,6 +127,15 @@ impl State {
             }
         };
         let party = applicant.party(&queue);
+        // A value that is there has come with `-V` from another job.
+        let asked = options.queue.as_ref().or(self.settings.default_queue.as_ref());
+        match asked
+            .map(|asked| PbsQueue::object_name(asked))
+            .filter(|asked| !is_in || *asked != queue)
+        {
+            Some(route) => options.env.insert("PBS_O_QUEUE".to_owned(), route.as_str().into()),
+            None => options.env.remove("PBS_O_QUEUE"),
+        };
         let terms = admission::apply_defaults(&mut options, &queue, &defaults)?;
         if self.numbers.next >= self.numbers.reserved_until
             || guest_of.is_some_and(|namespace| !self.ensure_guest(namespace))
