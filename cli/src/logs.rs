@@ -2,12 +2,12 @@
 
 use std::{
     io::{self, Write},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use pbs_crds::Phase;
 use pbs_protocol::{OutputQuery, Selector};
-use pbs_syntax::{JobId, Stream};
+use pbs_syntax::{ErrorCode, JobId, Refusal, Stream};
 
 use crate::{
     Failure,
@@ -15,6 +15,7 @@ use crate::{
 };
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
+const ARRIVAL: Duration = Duration::from_secs(3);
 
 /// Print a job's standard output and standard error
 #[derive(clap::Parser)]
@@ -36,13 +37,8 @@ pub async fn run(_: &str, args: Args, route: Route) -> Result<u8, Failure> {
         Err(_) => {
             let (name, element) = args.job.split_at(args.job.find('[').unwrap_or(args.job.len()));
             let name = name.rsplit('/').next().unwrap_or(name).to_owned();
-            let id = server
-                .job(Selector::Object {
-                    namespace: args.namespace.unwrap_or(server.namespace().to_owned()),
-                    name,
-                })
-                .await?
-                .id;
+            let namespace = args.namespace.unwrap_or(server.namespace().to_owned());
+            let id = find(&server, Selector::Object { namespace, name }).await?;
             format!("{}{element}", id.number).parse()?
         }
     };
@@ -70,6 +66,18 @@ pub async fn run(_: &str, args: Args, route: Route) -> Result<u8, Failure> {
                 return Ok(0);
             }
         }
+    }
+}
+
+/// A job that has just been applied takes a moment to reach the server and get its id.
+async fn find(server: &Server, name: Selector) -> Result<JobId, Refusal> {
+    let since = Instant::now();
+    loop {
+        match server.job(name.clone()).await {
+            Err(Refusal { code: ErrorCode::UnknownJob, .. }) if since.elapsed() < ARRIVAL => {}
+            found => return found.map(|job| job.id),
+        }
+        tokio::time::sleep(FOLLOW_INTERVAL / 5).await;
     }
 }
 
