@@ -73,7 +73,8 @@ pub struct PbsServerSpec {
     pub dialect: Option<Dialect>,
     /// A line that `qstat -a` shows above the jobs.
     pub comment: Option<String>,
-    /// Seconds that a finished job stays in the plain `qstat` table. Defaults to 300.
+    /// Seconds that a finished job stays in the plain `qstat` table, unless it is pruned first, as
+    /// a `qsub` job is after 7 days. Defaults to 300.
     #[schemars(range(max = 1_000_000_000))]
     pub keep_completed: Option<u32>,
     /// The least number for new jobs, so that they go on from an old server's.

@@ -40,7 +40,7 @@ pub struct NodeTemplate {
     pub reserved_memory: Option<Scalar>,
     /// The GPUs, numbered from 0 in this order, instead of the NVIDIA ones that the agent finds.
     pub gpus: Option<Vec<Gpu>>,
-    /// Directory on a local disk in which each job gets its `$TMPDIR`. Defaults to `/tmp`.
+    /// Directory in which each job gets its `$TMPDIR`, best on a local disk. Defaults to `/tmp`.
     #[schemars(regex(pattern = "^/"))]
     pub scratch_dir: Option<String>,
     /// Directory on the hosts with Torque's `prologue` and `epilogue` scripts, as in `mom_priv`.

@@ -145,6 +145,7 @@ impl Args {
             self.percent && (self.lists_attributes() || self.is_wide()),
             (self.xml || self.disks) && self.is_openpbs(),
             self.delimiter.is_some() && self.format != Some(Format::Dsv),
+            self.condensed && !(self.lists_attributes() || self.extended),
             self.unbroken && !(self.full || self.nodes || self.comments),
         ];
         match conflicts.contains(&true) {

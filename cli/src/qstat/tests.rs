@@ -98,7 +98,9 @@ fn a_long_list_of_hosts_is_broken_between_them() {
 
 #[test]
 fn options_that_exclude_one_another_are_refused() {
-    for options in ["-a -r", "-i -q", "-a -f", "-Q -B", "-Q -x", "-1", "--xml -w", "-F json -D ,"] {
+    for options in
+        ["-a -r", "-i -q", "-a -f", "-Q -B", "-Q -x", "-1", "-C", "--xml -w", "-F json -D ,"]
+    {
         assert!(args(options).check().is_err(), "{options}");
     }
     for options in ["-an1", "-f -u bob", "-x -f -F json", "-Bf", "-rn", "-q -G", "-f -1 -t"] {
