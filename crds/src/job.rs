@@ -68,7 +68,7 @@ pub struct Submission {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub start: Option<EarlyStart>,
+    pub start: Option<Box<EarlyStart>>,
 }
 
 /// A start that was booked before the job was created, and is stored by the same write.

@@ -6,8 +6,13 @@ use bytes::{Buf, BufMut};
 use serde::{Serialize, de::DeserializeOwned};
 use tonic::{
     Status,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
+    codec::{BufferSettings, Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
 };
+
+/// Buffers start small and grow, since each of thousands of idle streams has two.
+fn buffers() -> BufferSettings {
+    BufferSettings::new(1 << 10, 32 << 10)
+}
 
 pub struct Json<Sent, Received>(PhantomData<fn(Sent) -> Received>);
 
@@ -42,6 +47,10 @@ impl<Sent: Serialize, Received> Encoder for Json<Sent, Received> {
         serde_json::to_writer(buffer.writer(), &message)
             .map_err(|error| Status::internal(error.to_string()))
     }
+
+    fn buffer_settings(&self) -> BufferSettings {
+        buffers()
+    }
 }
 
 impl<Sent, Received: DeserializeOwned> Decoder for Json<Sent, Received> {
@@ -52,5 +61,9 @@ impl<Sent, Received: DeserializeOwned> Decoder for Json<Sent, Received> {
         serde_json::from_slice(&buffer.copy_to_bytes(buffer.remaining()))
             .map(Some)
             .map_err(|error| Status::invalid_argument(error.to_string()))
+    }
+
+    fn buffer_settings(&self) -> BufferSettings {
+        buffers()
     }
 }

@@ -53,6 +53,7 @@ impl Request {
         for chunk in &mut chunks {
             chunk.own_node = spread == Spread::Scatter || chunk.own_node && spread == Spread::Free;
         }
+        chunks.shrink_to_fit();
         Ok(Self { chunks, spread, exclusive, limits: read_limits(list)? })
     }
 

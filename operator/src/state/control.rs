@@ -70,7 +70,9 @@ impl State {
             }
         }
         let commit = |uid| {
-            self.jobs.entry(uid).and_modify(|job| job.amendments.last_command = token.clone());
+            if let Some(job) = self.jobs.get_mut(&uid) {
+                job.amendments.last_command = token.clone();
+            }
             self.commit(uid)
         };
         (refusals, changed.into_iter().map(commit).collect())
@@ -158,7 +160,9 @@ impl State {
     /// Returns what to wait for until the job is stored as it is now.
     pub(super) fn commit(&mut self, uid: Uuid) -> oneshot::Receiver<()> {
         let (waiter, commit) = oneshot::channel();
-        self.jobs.entry(uid).and_modify(|job| job.stored.waiters.push(waiter));
+        if let Some(job) = self.jobs.get_mut(&uid) {
+            job.stored.waiters.push(waiter);
+        }
         self.queue_write(uid);
         self.touch(uid);
         commit

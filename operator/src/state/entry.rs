@@ -105,8 +105,12 @@ impl State {
         resources: ResourceList,
     ) -> Result<Entry, Refusal> {
         match self.route(queue, job, resources, &mut Vec::new()) {
-            Ok((name, mut defaults)) => {
-                defaults.retain(|resource, _| !job.options.resources.contains_key(resource));
+            Ok((name, all)) => {
+                let mut defaults = ResourceList::default();
+                let added = all
+                    .iter()
+                    .filter(|(resource, _)| !job.options.resources.contains_key(*resource));
+                added.for_each(|(resource, value)| defaults.set(resource, &value.0));
                 Ok(Entry::Queue(name, defaults))
             }
             Err(cause) if may_pass(&cause) => Ok(Entry::Routing(queue.0.to_owned(), cause)),

@@ -1,6 +1,9 @@
 //! One job in memory. A plain job is treated as an array whose only index is 0.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -12,6 +15,7 @@ use pbs_syntax::{
     IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, RunId,
     ServerName, Terms, Usage,
 };
+use uuid::Uuid;
 
 use super::{
     ObjectKey,
@@ -123,6 +127,40 @@ pub struct Job {
     pub listing: Listing,
 }
 
+/// Every job, by its UID. A job is large, so each has a box and the table's empty places cost little.
+#[derive(Default)]
+pub struct Jobs(HashMap<Uuid, Box<Job>>);
+
+impl Jobs {
+    pub fn get(&self, uid: &Uuid) -> Option<&Job> {
+        self.0.get(uid).map(Box::as_ref)
+    }
+
+    pub fn get_mut(&mut self, uid: &Uuid) -> Option<&mut Job> {
+        self.0.get_mut(uid).map(Box::as_mut)
+    }
+
+    pub fn contains_key(&self, uid: &Uuid) -> bool {
+        self.0.contains_key(uid)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Job> {
+        self.0.values().map(Box::as_ref)
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.0.values_mut().map(Box::as_mut)
+    }
+
+    pub fn insert(&mut self, job: Job) {
+        self.0.insert(job.key.uid, Box::new(job));
+    }
+
+    pub fn remove(&mut self, uid: &Uuid) -> Option<Job> {
+        self.0.remove(uid).map(|job| *job)
+    }
+}
+
 impl Job {
     /// The job as the API server has it.
     pub fn from_object(
@@ -132,7 +170,9 @@ impl Job {
         secret: &Secret,
         now: Timestamp,
     ) -> Self {
-        let submission = Submission::of(&object);
+        // An early start is in `stored`.
+        let submission =
+            Submission::of(&object).map(|submission| Submission { start: None, ..submission });
         let generation = object.metadata.generation.unwrap_or(0);
         let stored = Stored::of(&object);
         let status = stored.status.clone();

@@ -61,7 +61,7 @@ pub use sync::{ObjectKey, WriteResult};
 pub use templates::DEDICATED_TAINT;
 use uuid::Uuid;
 
-use self::{job::Job, nodes::NodeEntry};
+use self::nodes::NodeEntry;
 pub use crate::connection::Connection;
 
 /// How many job numbers are reserved in the ledger at a time.
@@ -145,7 +145,7 @@ pub struct State {
     /// Ballast that has been given back, though the watch may not say so yet.
     released: BTreeSet<String>,
 
-    jobs: HashMap<Uuid, Job>,
+    jobs: job::Jobs,
     by_number: BTreeMap<JobNumber, Uuid>,
     by_name: HashMap<(String, String), Uuid>,
     unfinished: BTreeMap<JobNumber, Uuid>,

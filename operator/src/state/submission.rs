@@ -38,7 +38,7 @@ pub struct Creation {
 pub fn stored_status(object: &PbsJob) -> PbsJobStatus {
     let status = object.status.clone().unwrap_or_default();
     let start = status.id.is_none().then(|| Submission::of(object)?.start).flatten();
-    let Some(EarlyStart { term, run }) = start else { return status };
+    let Some(EarlyStart { term, run }) = start.map(|start| *start) else { return status };
     PbsJobStatus {
         observed_generation: 1,
         phase: Some(Phase::Running),
@@ -154,7 +154,7 @@ impl State {
         let (number, run) = (self.take_number(), RunStatus::new(1, None, self.now, booked.clone()));
         let submission = Submission {
             number,
-            start: (!booked.is_empty()).then_some(EarlyStart { term: self.term, run }),
+            start: (!booked.is_empty()).then(|| Box::new(EarlyStart { term: self.term, run })),
             host: host.cloned(),
             uid,
             group: primary_group.map(str::to_owned),

@@ -160,7 +160,6 @@ impl State {
             self.writes_in_flight += 1;
             self.effects.push(Effect::Refetch(job.key.clone()));
         }
-        self.jobs.reserve(objects.len().saturating_sub(self.jobs.len()));
         objects.sort_by_cached_key(|object| (object.creation_timestamp(), version_of(object)));
         objects.into_iter().for_each(|object| self.observe(*object));
     }
@@ -202,7 +201,7 @@ impl State {
         self.by_number.insert(job.number, uid);
         self.by_name.insert((job.key.namespace.clone(), job.key.name.clone()), uid);
         self.retention.add(&job);
-        self.jobs.insert(uid, job);
+        self.jobs.insert(job);
         self.describe_runs(uid);
         self.spec_changed(uid, is_cancelled);
         self.reindex(uid);

@@ -337,7 +337,7 @@ fn known(state: RunState) -> Vec<KnownRun> {
 /// Gives a command about the first job, in the role of an operator.
 fn control(state: &mut State, token: u128, action: pbs_protocol::Action) -> Vec<String> {
     let claims = from_value(json!({"role": "operator"})).unwrap();
-    let jobs = vec![state.jobs[&Uuid::from_u128(1)].id()];
+    let jobs = vec![state.jobs.get(&Uuid::from_u128(1)).unwrap().id()];
     let control =
         pbs_protocol::Control { token: Uuid::from_u128(token), jobs, indices: None, action };
     let (refusals, _) = state.control_jobs(&Caller::Remote { claims, since: state.now }, &control);
@@ -384,7 +384,7 @@ fn a_repeated_command_takes_effect_once_even_under_the_next_operator() {
     let mut next = operator(3);
     next.observe_all(vec![job]);
     assert_eq!(control(&mut next, 7, rerun()), NONE);
-    assert_eq!(next.jobs[&Uuid::from_u128(1)].runs[&2].status.requeued, None);
+    assert_eq!(next.jobs.get(&Uuid::from_u128(1)).unwrap().runs[&2].status.requeued, None);
 }
 
 #[test]
@@ -411,7 +411,7 @@ fn nobody_changes_what_runs_under_anothers_name() {
     let options_after_restart = |job: &PbsJob| {
         let mut next = operator(2);
         next.observe_all(vec![job.clone()]);
-        next.jobs[&Uuid::from_u128(1)].options.clone()
+        next.jobs.get(&Uuid::from_u128(1)).unwrap().options.clone()
     };
     assert_eq!(options_after_restart(&job).resources.value("walltime"), Some("60"));
     job.status.as_mut().unwrap().amendments.options = from_value(variable).unwrap();
@@ -465,7 +465,7 @@ fn taking_a_system_hold_off_leaves_the_dependencies() {
         [(hold as fn(_) -> _, Phase::Held), (release, Phase::Held), (release, Phase::Queued)]
     {
         let (jobs, action) =
-            (vec![state.jobs[&Uuid::from_u128(1)].id()], action("s".parse().unwrap()));
+            (vec![state.jobs.get(&Uuid::from_u128(1)).unwrap().id()], action("s".parse().unwrap()));
         state.control_jobs(
             &manager,
             &pbs_protocol::Control { token: Uuid::new_v4(), jobs, indices: None, action },
