@@ -1,6 +1,6 @@
 //! The API server's own limit: a job's writes with nothing else going on.
 
-use std::time::Instant;
+use std::{io, time::Instant};
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -8,8 +8,7 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, PostParams},
 };
-use pbs_crds::PbsJob;
-use serde_json::json;
+use pbs_crds::{Condition, PbsJob, PbsJobStatus, Phase, Reason};
 
 use crate::{NAMESPACE, WRITES_AT_ONCE, client_of};
 
@@ -20,26 +19,45 @@ async fn timed<T>(calls: impl Iterator<Item: Future<Output = kube::Result<T>>>) 
     Ok(answers)
 }
 
+/// What `qdel` makes of a status.
+fn cancelled(status: PbsJobStatus) -> PbsJobStatus {
+    let (at, comment) =
+        (status.eligible_at.unwrap_or_default(), "deleted at the request of someone");
+    let condition = |kind, holds| Condition::new(kind, holds, "Cancelled", comment, at);
+    PbsJobStatus {
+        phase: Some(Phase::Cancelled),
+        reason: Some(Reason::Cancelled),
+        comment: Some(comment.to_owned()),
+        conditions: vec![condition("Ready", false), condition("Stalled", true)],
+        finished_at: Some(at),
+        ..status
+    }
+}
+
+/// What a write costs depends on the object, so these are copies of a job that `qsub` has made.
 pub async fn measure(count: usize) -> Result<()> {
+    let original: PbsJob = serde_json::from_reader(io::stdin().lock())?;
     let api = Api::<PbsJob>::namespaced(client_of("operator").await?, NAMESPACE);
     let (post, delete) = (PostParams::default(), DeleteParams::default());
-    let spec = serde_json::from_value::<pbs_crds::PbsJobSpec>(json!({"script": "true"}))?;
-    let jobs = Vec::from_iter((0..count).map(|n| PbsJob::new(&format!("bare{n}"), spec.clone())));
+    let names = Vec::from_iter((0..count).map(|number| format!("bare{number}")));
+    let copy = |name: &String| {
+        let mut job = PbsJob::new(name, original.spec.clone());
+        job.metadata.annotations = original.metadata.annotations.clone();
+        job
+    };
+    let jobs = Vec::from_iter(names.iter().map(copy));
     let mut jobs = timed(jobs.iter().map(|job| api.create(&post, job))).await?;
-
-    // What `qdel` leaves.
-    let (time, comment) = ("2030-01-01T00:00:00Z", "deleted at the request of someone");
-    let condition = |kind, status| json!({"type": kind, "status": status, "reason": "Cancelled", "message": comment, "lastTransitionTime": time});
-    let status = json!({
-        "observedGeneration": 1, "id": "1.pbs", "phase": "Cancelled", "reason": "Cancelled", "comment": comment,
-        "conditions": [condition("Ready", "False"), condition("Stalled", "True")],
-        "queue": "batch", "eligibleAt": time, "finishedAt": time, "term": 1,
-    });
-    let status = Some(serde_json::from_value(status)?);
-    for job in &mut jobs {
-        (job.metadata.managed_fields, job.status) = (None, status.clone());
+    for status in [original.status.clone(), original.status.clone().map(cancelled)] {
+        // As the operator does, they send no spec.
+        for job in &mut jobs {
+            (job.metadata.managed_fields, job.metadata.annotations) = (None, None);
+            (job.spec, job.status) = (Default::default(), status.clone());
+        }
+        let (api, post) = (&api, &post);
+        let writes = jobs
+            .iter()
+            .map(|job| async move { api.replace_status(&job.name_any(), post, job).await });
+        jobs = timed(writes).await?;
     }
-    let names = Vec::from_iter(jobs.iter().map(ResourceExt::name_any));
-    timed(names.iter().zip(&jobs).map(|(name, job)| api.replace_status(name, &post, job))).await?;
     timed(names.iter().map(|name| api.delete(name, &delete))).await.map(drop)
 }

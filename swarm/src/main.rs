@@ -25,7 +25,8 @@ enum Task {
     Agents,
     /// Write copies of a PbsJob or a PbsNode, given as JSON on standard input, straight into etcd
     Copy(copies::Options),
-    /// With the operator stopped, print the seconds that creating, updating and deleting jobs take
+    /// With the operator stopped, print the seconds that it takes to create copies of the PbsJob on
+    /// standard input, to give them its status, to cancel them and to delete them
     Bare { jobs: usize },
 }
 

@@ -95,11 +95,12 @@ pub fn copy_jobs(first: usize, count: usize, options: &str) -> Result<()> {
     )
 }
 
-/// Seconds for this many creations, status writes and deletions. The operator must be stopped.
-pub fn bare_writes(count: usize) -> Result<[f64; 3]> {
+/// Seconds to create this many copies of the original, give them its status, cancel them and delete
+/// them. The operator must be stopped.
+pub fn bare_writes(count: usize) -> Result<[f64; 4]> {
     let times: Result<Vec<_>, _> =
-        sh(&format!("$swarm bare {count}"))?.lines().map(str::parse).collect();
-    times?.try_into().ok().context("three times were expected")
+        sh(&format!("$swarm bare {count} < original.json"))?.lines().map(str::parse).collect();
+    times?.try_into().ok().context("four times were expected")
 }
 
 /// Returns when the API server has done with what went before, and uses under a tenth of a core.

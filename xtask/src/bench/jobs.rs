@@ -145,8 +145,10 @@ fn separate_jobs(sheet: &Sheet, ours: &System, slurm: &System) -> Result<()> {
         |system: &System, count| system.rate(count, |place| system.submit_many(place, count));
     // With no operator, each job is created, given one status and deleted.
     let bare = || {
-        let times = cluster::without_operator(|| cluster::bare_writes(2 * count))?;
-        Ok(vec![2.0 * count as f64 / times.iter().sum::<f64>()])
+        cluster::choose_original("Succeeded")?;
+        let [create, end, _, delete] =
+            cluster::without_operator(|| cluster::bare_writes(2 * count))?;
+        Ok(vec![2.0 * count as f64 / (create + end + delete)])
     };
     sheet.compare_once(
         name,
@@ -154,7 +156,6 @@ fn separate_jobs(sheet: &Sheet, ours: &System, slurm: &System) -> Result<()> {
         &[("socket, nothing to prune", &|| rate(ours, count)), ("bare API writes", &bare)],
     );
 
-    cluster::choose_original("Succeeded")?;
     cluster::copy_jobs(FIRST_COPY, sheet.size(FINISHED_JOBS_KEPT), "")?;
     cluster::await_quiet()?;
     let name = format!("{name}, with pruning");

@@ -107,7 +107,7 @@ fn changes(sheet: &Sheet, ours: &System, count: usize) -> Result<()> {
     if sheet.wants(&name) {
         let delete = |_| change("qdel").inspect(|_| first.set(first.get() + count));
         let own = (0..sheet.rounds()).map(delete).collect::<Result<Vec<_>>>()?.concat();
-        let write = |_| Ok(cluster::bare_writes(count)?[1] * 1000.0);
+        let write = |_| Ok(cluster::bare_writes(count)?[2] * 1000.0);
         cluster::stop_operator()?;
         let bare = (0..sheet.rounds()).map(write).collect::<Result<_>>()?;
         sheet.print(&name, MS, vec![("socket", own), ("bare status writes", bare)]);
