@@ -21,7 +21,7 @@ fn main() {
         .method(call("Server", "Everything", "Answer<crate::ServerView>").build())
         .method(call("Page", "PageRequest", "Answer<crate::Page>").build())
         .method(call("Records", "RecordQuery", "Answer<crate::Record>").server_streaming().build())
-        .method(call("Jobs", "JobQuery", "Answer<crate::JobView>").server_streaming().build())
+        .method(call("Jobs", "JobQuery", "Answer<Box<crate::JobView>>").server_streaming().build())
         .method(call("Queues", "Everything", "Answer<crate::QueueView>").server_streaming().build())
         .method(call("Nodes", "Everything", "Answer<crate::NodeView>").server_streaming().build())
         .method(

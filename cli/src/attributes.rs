@@ -1,12 +1,15 @@
 //! The attributes of a job, a queue or the server, and the four ways to print them: as wrapped
 //! lines, as XML, as JSON, and with a delimiter between them.
 
-use std::{borrow::Cow, fmt::Write};
+use std::{borrow::Cow, fmt::Write, io};
 
 use jiff::{Timestamp, tz::TimeZone};
 use serde::{Serialize, Serializer};
+use serde_json::json;
 
 const LINE_WIDTH: usize = 77;
+const USUAL_ENTRIES: usize = 48;
+const USUAL_LINE_BYTES: usize = 48;
 const CTIME: &str = "%a %b %e %H:%M:%S %Y";
 
 #[derive(Clone, Copy)]
@@ -32,7 +35,7 @@ pub struct Attributes {
 
 impl Attributes {
     pub fn of(kind: Kind, name: impl ToString) -> Self {
-        Self { kind, name: name.to_string(), entries: Vec::new() }
+        Self { kind, name: name.to_string(), entries: Vec::with_capacity(USUAL_ENTRIES) }
     }
 
     pub fn add(&mut self, label: &'static str, value: impl ToString) {
@@ -78,23 +81,26 @@ impl Attributes {
         }
     }
 
-    pub fn write_lines(&self, out: &mut String, zone: &TimeZone, wraps: bool) {
+    pub fn lines(&self, zone: &TimeZone, wraps: bool) -> String {
+        let mut out = String::with_capacity(USUAL_LINE_BYTES * self.entries.len());
         out.extend([self.heading(), ": ", &self.name, "\n"]);
         for (label, value) in &self.entries {
-            out.extend(["    ", label, " = "]);
+            out += "    ";
+            out += label;
+            out += " = ";
             let text = value.text(zone);
             if wraps {
-                write_wrapped(out, &one_line(&text), label.len() + 7);
+                write_wrapped(&mut out, &one_line(&text), label.len() + 7);
             } else {
-                *out += &one_line(&text);
+                out += &one_line(&text);
             }
             out.push('\n');
         }
-        out.push('\n');
+        out + "\n"
     }
 
-    pub fn write_delimited(&self, out: &mut String, zone: &TimeZone, delimiter: char) {
-        out.extend([self.heading(), ": ", &self.name]);
+    pub fn delimited(&self, zone: &TimeZone, delimiter: char) -> String {
+        let mut out = format!("{}: {}", self.heading(), self.name);
         for (label, value) in &self.entries {
             out.push(delimiter);
             for c in label.chars().chain(['=']).chain(one_line(&value.text(zone)).chars()) {
@@ -102,7 +108,26 @@ impl Attributes {
                 out.push(c);
             }
         }
-        out.push('\n');
+        out + "\n"
+    }
+
+    /// A job's element of Torque's XML, in which times are seconds since 1970.
+    pub fn xml(&self) -> String {
+        let mut out = "<Job>".to_owned();
+        write_element(&mut out, "Job_Id", &self.name);
+        for (name, group) in self.groups() {
+            let is_nested = split(&group[0].0).1.is_some();
+            out.extend(is_nested.then_some(["<", name, ">"]).into_iter().flatten());
+            for (label, value) in group {
+                let text = match value {
+                    Value::Time(time) => time.as_second().to_string().into(),
+                    value => value.text(&TimeZone::UTC),
+                };
+                write_element(&mut out, split(label).1.unwrap_or(name), &text);
+            }
+            out.extend(is_nested.then_some(["</", name, ">"]).into_iter().flatten());
+        }
+        out + "</Job>"
     }
 
     fn groups(&self) -> impl Iterator<Item = (&str, &[(Cow<'static, str>, Value)])> {
@@ -122,7 +147,9 @@ pub fn ctime(time: Timestamp, zone: &TimeZone) -> String {
 
 /// Users' text must not start a line of its own, nor steer the terminal.
 pub fn one_line(text: &str) -> Cow<'_, str> {
-    match text.contains(char::is_control) {
+    // With no early exit, this takes many bytes at a time.
+    let is_plain = text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'));
+    match !is_plain && text.contains(char::is_control) {
         true => text.replace(char::is_control, " ").into(),
         false => text.into(),
     }
@@ -135,37 +162,43 @@ impl Value {
             Self::Number(number) => number.to_string().into(),
             Self::Time(time) => ctime(*time, zone).into(),
             Self::Variables(variables) => {
-                let entry = |(name, value): &(String, Vec<u8>)| {
-                    format!("{}={}", in_list(name), readable(value, in_list))
-                };
-                variables.iter().map(entry).collect::<Vec<_>>().join(",").into()
+                let mut list = String::with_capacity(USUAL_LINE_BYTES * variables.len());
+                for (name, value) in variables {
+                    list += if list.is_empty() { "" } else { "," };
+                    write_in_list(&mut list, name);
+                    list.push('=');
+                    write_readably(&mut list, value, write_in_list);
+                }
+                list.into()
             }
         }
     }
 }
 
-fn in_list(text: &str) -> String {
-    let mut escaped = String::new();
-    for c in text.chars() {
-        match c {
-            '\n' => escaped += r"\n",
-            '"' | '\'' | '\\' | ',' => escaped.extend(['\\', c]),
-            _ => escaped.push(c),
-        }
+fn write_in_list(out: &mut String, mut text: &str) {
+    while let Some(at) =
+        text.bytes().position(|byte| matches!(byte, b'\n' | b'"' | b'\'' | b'\\' | b','))
+    {
+        let special = &text[at..=at];
+        out.extend([&text[..at], "\\", if special == "\n" { "n" } else { special }]);
+        text = &text[at + 1..];
     }
-    escaped
+    *out += text;
 }
 
 /// Bytes that are not UTF-8 are shown as `\xff`.
-fn readable(bytes: &[u8], escape: fn(&str) -> String) -> String {
-    let chunks = bytes.utf8_chunks();
-    chunks
-        .map(|chunk| format!("{}{}", escape(chunk.valid()), chunk.invalid().escape_ascii()))
-        .collect()
+fn write_readably(out: &mut String, bytes: &[u8], write_text: fn(&mut String, &str)) {
+    for chunk in bytes.utf8_chunks() {
+        write_text(out, chunk.valid());
+        out.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
 }
 
 /// Wraps as Torque does. Parsers undo it by deleting each newline that a tab follows.
 fn write_wrapped(out: &mut String, text: &str, mut column: usize) {
+    if column + text.len() < LINE_WIDTH {
+        return *out += text;
+    }
     for (position, piece) in text.split(',').enumerate() {
         if position > 0 {
             out.push(',');
@@ -190,27 +223,13 @@ fn write_wrapped(out: &mut String, text: &str, mut column: usize) {
     }
 }
 
-/// One document of Torque's, in which times are seconds since 1970.
-pub fn write_xml(out: &mut String, jobs: impl Iterator<Item = Attributes>) {
-    *out += "<?xml version=\"1.0\"?>\n<Data>";
-    for job in jobs {
-        *out += "<Job>";
-        write_element(out, "Job_Id", &job.name);
-        for (name, group) in job.groups() {
-            let is_nested = split(&group[0].0).1.is_some();
-            out.extend(is_nested.then_some(["<", name, ">"]).into_iter().flatten());
-            for (label, value) in group {
-                let text = match value {
-                    Value::Time(time) => time.as_second().to_string().into(),
-                    value => value.text(&TimeZone::UTC),
-                };
-                write_element(out, split(label).1.unwrap_or(name), &text);
-            }
-            out.extend(is_nested.then_some(["</", name, ">"]).into_iter().flatten());
-        }
-        *out += "</Job>";
-    }
-    *out += "</Data>\n";
+/// One document of Torque's, around what [`Attributes::xml`] has made.
+pub fn write_xml<'a>(
+    out: &mut impl io::Write,
+    jobs: impl Iterator<Item = &'a str>,
+) -> io::Result<()> {
+    let head = ["<?xml version=\"1.0\"?>\n<Data>"].into_iter();
+    head.chain(jobs).chain(["</Data>\n"]).try_for_each(|text| out.write_all(text.as_bytes()))
 }
 
 /// Users name their own resources, so neither the name nor the text can be trusted to be XML.
@@ -249,7 +268,11 @@ impl Value {
             Self::Number(number) => Json::Number(*number),
             Self::Text(_) | Self::Time(_) => Json::Text(self.text(zone)),
             Self::Variables(variables) => {
-                let text = |value| Json::Text(readable(value, str::to_owned).into());
+                let text = |value| {
+                    let mut text = String::new();
+                    write_readably(&mut text, value, String::push_str);
+                    Json::Text(text.into())
+                };
                 Json::Object(variables.iter().map(|(name, value)| (&**name, text(value))).collect())
             }
         }
@@ -257,7 +280,8 @@ impl Value {
 }
 
 impl Attributes {
-    fn json(&self, zone: &TimeZone) -> Json<'_> {
+    /// Its name and its attributes, indented for their place in [`write_json`]'s document.
+    pub fn json_member(&self, zone: &TimeZone) -> String {
         let mut members = Vec::new();
         for (name, group) in self.groups() {
             let resources =
@@ -267,28 +291,31 @@ impl Attributes {
                 None => (name, group[0].1.json(zone)),
             });
         }
-        Json::Object(members)
+        let object = serde_json::to_string_pretty(&Json::Object(members)).unwrap_or_default();
+        format!("\n{}: {object}", json!(self.name)).replace('\n', "\n    ")
     }
 }
 
 /// OpenPBS's document. The objects' key is there even if there are none.
-pub fn json(
+pub fn write_json(
+    out: &mut impl io::Write,
     kind: Kind,
-    objects: &[Attributes],
+    members: impl Iterator<Item: AsRef<str>>,
     site: &crate::dialect::Site,
     now: &jiff::Zoned,
-) -> serde_json::Result<String> {
+) -> io::Result<()> {
     let key = match kind {
         Kind::Job => "Jobs",
         Kind::Queue => "Queue",
         Kind::Server => "Server",
     };
-    let objects = objects.iter().map(|object| (&*object.name, object.json(now.time_zone())));
-    let document = Json::Object(vec![
-        ("timestamp", Json::Number(now.timestamp().as_second())),
-        ("pbs_version", Json::Text(site.view.version.as_str().into())),
-        ("pbs_server", Json::Text(site.name.as_str().into())),
-        (key, Json::Object(objects.collect())),
-    ]);
-    Ok(serde_json::to_string_pretty(&document)? + "\n")
+    writeln!(out, "{{\n  \"timestamp\": {},", now.timestamp().as_second())?;
+    writeln!(out, "  \"pbs_version\": {},", json!(site.view.version))?;
+    write!(out, "  \"pbs_server\": {},\n  \"{key}\": {{", json!(site.name.as_str()))?;
+    let mut is_empty = true;
+    for member in members {
+        let comma = if std::mem::take(&mut is_empty) { "" } else { "," };
+        write!(out, "{comma}{}", member.as_ref())?;
+    }
+    writeln!(out, "{}}}\n}}", if is_empty { "" } else { "\n  " })
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use pbs_crds::Dialect;
-use pbs_protocol::{Everything, ServerView};
+use pbs_protocol::ServerView;
 use pbs_syntax::{ErrorCode, Refusal, ServerName};
 
 use crate::{Failure, deciding, server::Server};
@@ -31,8 +31,7 @@ impl Site {
     }
 
     pub async fn ask(server: &Server, chosen: Option<Dialect>) -> Result<Self, Refusal> {
-        let view = server.call(async |server| server.server(Everything {}).await).await??;
-        Ok(Self::new(view, chosen))
+        Ok(Self::new(crate::cluster::server(server).await?, chosen))
     }
 }
 

@@ -4,30 +4,31 @@ use std::borrow::Cow;
 
 use jiff::{Timestamp, tz::TimeZone};
 use pbs_crds::{Dialect, PbsQueue, Phase};
-use pbs_protocol::{Everything, JobQuery, JobView, QueueView, Selector};
+use pbs_protocol::{JobQuery, JobView, QueueView, Selector};
 use pbs_syntax::{Duration, IndexSet, JobId, Refusal};
 
-use crate::server::Server;
+use crate::{cluster, server::Server};
 
 pub async fn list(
     server: &Server,
     query: &JobQuery,
 ) -> Result<(Vec<JobView>, Vec<Refusal>), Refusal> {
-    server.list(async |server| server.jobs(query.clone()).await).await
+    list_as(server, query, |job| Some(*job)).await
 }
 
-pub async fn queues(server: &Server) -> Result<(Vec<QueueView>, Vec<Refusal>), Refusal> {
-    server.list(async |server| server.queues(Everything {}).await).await
-}
-
-pub fn is_route(queue: &QueueView) -> bool {
-    queue.spec.is_route()
+/// See [`Server::list_as`].
+pub async fn list_as<Kept>(
+    server: &Server,
+    query: &JobQuery,
+    digest: impl Fn(Box<JobView>) -> Option<Kept>,
+) -> Result<(Vec<Kept>, Vec<Refusal>), Refusal> {
+    server.list_as(async |server| server.jobs(query.clone()).await, digest).await
 }
 
 /// The queues whose jobs `-e` leaves out; none unless `is_asked`.
 pub async fn route_queues(server: &Server, is_asked: bool) -> Result<Vec<QueueView>, Refusal> {
-    let all = if is_asked { queues(server).await?.0 } else { Vec::new() };
-    Ok(all.into_iter().filter(is_route).collect())
+    let all = if is_asked { cluster::queues(server).await? } else { Vec::new() };
+    Ok(all.into_iter().filter(|queue| queue.spec.is_route()).collect())
 }
 
 pub fn is_in_any(job: &JobView, queues: &[QueueView]) -> bool {
@@ -98,10 +99,6 @@ pub fn group(job: &JobView) -> &str {
 
 pub fn session(job: &JobView) -> Option<i32> {
     job.session.filter(|session| *session > 0)
-}
-
-pub fn is_rerunnable(job: &JobView) -> bool {
-    job.options.is_rerunnable()
 }
 
 pub fn estimated_start(job: &JobView) -> Option<Timestamp> {

@@ -1,6 +1,6 @@
 //! `qselect`.
 
-use std::{cmp::Ordering, fmt::Write, str::FromStr};
+use std::{cmp::Ordering, str::FromStr};
 
 use clap::{ArgAction, Parser, builder::NonEmptyStringValueParser};
 use jiff::{Timestamp, Zoned};
@@ -156,7 +156,7 @@ impl Args {
             && is(&self.name, Some(&jobs::name(job, dialect)))
             && is(&self.account, options.account.as_deref())
             && is(&self.project, options.project.as_deref())
-            && is(&self.rerunnable, Some(if jobs::is_rerunnable(job) { "y" } else { "n" }))
+            && is(&self.rerunnable, Some(if job.options.is_rerunnable() { "y" } else { "n" }))
             && self.holds.as_ref().is_none_or(|holds| *holds == job.holds)
             && self.priority.iter().all(|test| test.passes(&options.priority.unwrap_or(0)))
             && self
@@ -178,18 +178,16 @@ pub async fn run(name: &str, args: Args, route: Route) -> Result<u8, Failure> {
         ..JobQuery::default()
     };
     let (server, chosen) = (route.server().await?, dialect::chosen()?);
-    let (site, (all, refusals), routes) = tokio::try_join!(
+    let (site, routes) = tokio::try_join!(
         Site::ask(&server, chosen),
-        jobs::list(&server, &query),
         jobs::route_queues(&server, args.execution_only),
     )?;
-    let mut text = String::new();
-    for job in
-        all.iter().filter(|job| args.selects(job, site.dialect) && !jobs::is_in_any(job, &routes))
-    {
-        let _ = writeln!(text, "{}", job.id);
-    }
-    finish(&text, Vec::new())?;
+    let (lines, refusals) = jobs::list_as(&server, &query, |job| {
+        let is_selected = args.selects(&job, site.dialect) && !jobs::is_in_any(&job, &routes);
+        is_selected.then(|| format!("{}\n", job.id))
+    })
+    .await?;
+    finish(&lines.concat(), Vec::new())?;
     dialect::conclude_in(site.dialect, name, refusals)
 }
 

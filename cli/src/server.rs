@@ -173,17 +173,26 @@ impl Server {
         }
     }
 
-    /// Reads a list to its end first, so that half of one never passes for the whole.
     pub async fn list<T>(
         &self,
         call: impl AsyncFn(&mut Client) -> Result<Response<Streaming<Answer<T>>>, Status>,
     ) -> Result<(Vec<T>, Vec<Refusal>), Refusal> {
+        self.list_as(call, Some).await
+    }
+
+    /// Reads a list to its end first, so that half of one never passes for the whole. Of each item
+    /// it keeps what `digest` makes of it, while the server is still making the next ones.
+    pub async fn list_as<T, Kept>(
+        &self,
+        call: impl AsyncFn(&mut Client) -> Result<Response<Streaming<Answer<T>>>, Status>,
+        digest: impl Fn(T) -> Option<Kept>,
+    ) -> Result<(Vec<Kept>, Vec<Refusal>), Refusal> {
         self.call(async |client| {
             let mut answers = call(client).await?.into_inner();
             let (mut items, mut refusals) = (Vec::new(), Vec::new());
             while let Some(answer) = answers.message().await? {
                 match answer {
-                    Ok(item) => items.push(item),
+                    Ok(item) => items.extend(digest(item)),
                     Err(refusal) => refusals.push(refusal),
                 }
             }
@@ -194,8 +203,7 @@ impl Server {
 
     pub async fn job(&self, selector: Selector) -> Result<JobView, Refusal> {
         let query = JobQuery { selectors: vec![selector], ..JobQuery::default() };
-        let (mut jobs, mut refusals) =
-            self.list(async |server| server.jobs(query.clone()).await).await?;
+        let (mut jobs, mut refusals) = crate::jobs::list(self, &query).await?;
         jobs.pop()
             .ok_or_else(|| refusals.pop().unwrap_or_else(|| unreachable("its answer was empty")))
     }

@@ -113,7 +113,7 @@ fn add_common(list: &mut Attributes, job: &JobView, site: &Site) {
     list.add_some("Output_Path", path(job, host, Stream::Output));
     list.add_number("Priority", Some(options.priority.unwrap_or(0)));
     list.add_time("qtime", Some(job.created_at));
-    list.add_flag("Rerunable", jobs::is_rerunnable(job));
+    list.add_flag("Rerunable", options.is_rerunnable());
     for name in options.resources.keys().filter(|name| !(is_openpbs && *name == "ncpus")) {
         let value = options.resources.shown(name).unwrap_or_default();
         list.add_setting(format!("Resource_List.{name}"), value);

@@ -8,21 +8,26 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-use std::{cell::OnceCell, env, io};
+use std::{
+    cell::OnceCell,
+    env,
+    io::{self, BufWriter, Write},
+};
 
 pub use args::Args;
 use args::Format;
 use jiff::Zoned;
-use pbs_crds::{Dialect, PbsQueue};
-use pbs_protocol::{JobView, Selector};
-use pbs_syntax::{ErrorCode, Refusal, Size};
+use pbs_crds::Dialect;
+use pbs_protocol::JobView;
+use pbs_syntax::Size;
+use selection::Found;
 
 use crate::{
     Failure,
     attributes::{self, Attributes, Kind},
     dialect::{self, Site},
-    finish, jobs,
-    server::{Route, Server},
+    jobs,
+    server::Route,
 };
 
 pub async fn run(name: &str, mut args: Args, route: Route) -> Result<u8, Failure> {
@@ -35,38 +40,23 @@ pub async fn run(name: &str, mut args: Args, route: Route) -> Result<u8, Failure
         _ => dialect::chosen()?,
     };
     let server = route.server().await?;
-    let (dialect, text, refusals) = if args.server {
-        let page = Page::new(args, Site::ask(&server, chosen).await?);
-        (page.site.dialect, page.server()?, Vec::new())
-    } else if args.limits || args.queues {
-        show_queues(args, &server, chosen).await?
+    let (site, routes) = tokio::try_join!(
+        Site::ask(&server, chosen),
+        jobs::route_queues(&server, args.execution_only),
+    )?;
+    let page = Page { args, site, now: OnceCell::new() };
+    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let refusals = if page.args.server {
+        out.write_all(page.server()?.as_bytes()).map(|()| Vec::new())?
+    } else if page.args.limits || page.args.queues {
+        let (queues, refusals) = selection::queues(&page.args, &server).await?;
+        out.write_all(page.queues(&queues)?.as_bytes()).map(|()| refusals)?
     } else {
-        let found = selection::find(&args, &server, chosen).await?;
-        let page = Page::new(args, found.site);
-        let text = page.jobs(&found.jobs, &found.selectors, found.refusals.is_empty())?;
-        (page.site.dialect, text, found.refusals)
+        let found = selection::jobs(&page, &server, &routes).await?;
+        page.write_jobs(&mut out, &found).map(|()| found.refusals)?
     };
-    finish(&text, Vec::new())?;
-    dialect::conclude_in(dialect, name, refusals)
-}
-
-async fn show_queues(
-    args: Args,
-    server: &Server,
-    chosen: Option<Dialect>,
-) -> Result<(Dialect, String, Vec<Refusal>), Failure> {
-    let (site, (mut queues, mut refusals)) =
-        tokio::try_join!(Site::ask(server, chosen), jobs::queues(server))?;
-    let named = args.operands.iter().map(|operand| jobs::local_part(operand));
-    let names: Vec<_> = named.filter(|name| !name.is_empty()).map(PbsQueue::object_name).collect();
-    let unknown = names.iter().filter(|name| !queues.iter().any(|queue| queue.name == **name));
-    refusals.extend(
-        unknown.map(|name| ErrorCode::UnknownQueue.because(format!("cannot locate queue {name}"))),
-    );
-    queues.retain(|queue| names.is_empty() || names.contains(&queue.name));
-    queues.retain(|queue| !(args.execution_only && jobs::is_route(queue)));
-    let page = Page::new(args, site);
-    Ok((page.site.dialect, page.queues(&queues)?, refusals))
+    out.flush()?;
+    dialect::conclude_in(page.site.dialect, name, refusals)
 }
 
 /// All that decides how something is printed.
@@ -78,10 +68,6 @@ struct Page {
 }
 
 impl Page {
-    fn new(args: Args, site: Site) -> Self {
-        Self { args, site, now: OnceCell::new() }
-    }
-
     fn now(&self) -> &Zoned {
         self.now.get_or_init(Zoned::now)
     }
@@ -90,32 +76,58 @@ impl Page {
         self.site.dialect == Dialect::Torque
     }
 
-    fn jobs(&self, jobs: &[JobView], asked: &[Selector], all_known: bool) -> io::Result<String> {
-        if self.args.xml || self.args.extended && self.is_torque() {
-            Ok(self.xml(jobs, asked, all_known))
+    fn is_xml(&self) -> bool {
+        self.args.xml || self.args.extended && self.is_torque()
+    }
+
+    /// The job's part of the output.
+    fn job(&self, job: &JobView) -> String {
+        if self.is_xml() {
+            self.job_attributes(job).xml()
         } else if self.args.lists_attributes() {
-            self.attributes(Kind::Job, jobs.iter().map(|job| self.job_attributes(job)))
-        } else if jobs.is_empty() {
-            Ok(String::new())
+            self.object(&self.job_attributes(job))
         } else if self.args.is_wide() {
-            Ok(self.wide_table(jobs))
+            self.wide_row(job)
         } else {
-            Ok(self.plain_table(jobs))
+            self.plain_row(job)
         }
     }
 
-    /// A document for each operand. The server answers in their order.
-    fn xml(&self, mut jobs: &[JobView], asked: &[Selector], all_known: bool) -> String {
-        let mut text = String::new();
-        for selector in asked {
-            let count = jobs.iter().take_while(|job| selection::selects(selector, job)).count();
-            let own;
-            (own, jobs) = jobs.split_at(count);
-            if count > 0 || all_known {
-                attributes::write_xml(&mut text, own.iter().map(|job| self.job_attributes(job)));
-            }
+    fn write_jobs(&self, out: &mut impl Write, found: &Found) -> io::Result<()> {
+        let mut texts = found.jobs.iter().map(|job| job.text.as_str());
+        if self.is_xml() {
+            write_xml(out, found)
+        } else if self.args.lists_attributes() {
+            self.write_objects(out, Kind::Job, texts)
+        } else if found.jobs.is_empty() {
+            Ok(())
+        } else {
+            let head = if self.args.is_wide() { self.wide_head() } else { self.plain_head() };
+            out.write_all(head.as_bytes())?;
+            texts.try_for_each(|text| out.write_all(text.as_bytes()))
         }
-        text
+    }
+
+    fn object(&self, object: &Attributes) -> String {
+        let (Args { delimiter, unbroken, roomy, .. }, zone) = (&self.args, self.now().time_zone());
+        match self.args.format {
+            Some(Format::Json) => object.json_member(zone),
+            Some(Format::Dsv) => object.delimited(zone, delimiter.unwrap_or('|')),
+            None => object.lines(zone, !unbroken && !roomy),
+        }
+    }
+
+    /// Takes what [`Self::object`] has made.
+    fn write_objects(
+        &self,
+        out: &mut impl Write,
+        kind: Kind,
+        mut texts: impl Iterator<Item: AsRef<str>>,
+    ) -> io::Result<()> {
+        match self.args.format {
+            Some(Format::Json) => attributes::write_json(out, kind, texts, &self.site, self.now()),
+            _ => texts.try_for_each(|text| out.write_all(text.as_ref().as_bytes())),
+        }
     }
 
     fn attributes(
@@ -123,20 +135,9 @@ impl Page {
         kind: Kind,
         objects: impl Iterator<Item = Attributes>,
     ) -> io::Result<String> {
-        let (mut text, zone) = (String::new(), self.now().time_zone());
-        let Args { format, delimiter, unbroken, roomy, .. } = self.args;
-        match format {
-            Some(Format::Json) => {
-                text = attributes::json(kind, &Vec::from_iter(objects), &self.site, self.now())?;
-            }
-            Some(Format::Dsv) => objects.for_each(|object| {
-                object.write_delimited(&mut text, zone, delimiter.unwrap_or('|'))
-            }),
-            None => {
-                objects.for_each(|object| object.write_lines(&mut text, zone, !unbroken && !roomy))
-            }
-        }
-        Ok(text)
+        let mut text = Vec::new();
+        self.write_objects(&mut text, kind, objects.map(|object| self.object(&object)))?;
+        String::from_utf8(text).map_err(io::Error::other)
     }
 
     /// In the unit of `-G` or `-M`, rounded up.
@@ -147,4 +148,17 @@ impl Page {
             _ => written,
         }
     }
+}
+
+/// A document for each operand. The server answers in their order.
+fn write_xml(out: &mut impl Write, found: &Found) -> io::Result<()> {
+    let mut jobs = &found.jobs[..];
+    for selector in &found.selectors {
+        let own;
+        (own, jobs) = jobs.split_at(jobs.iter().take_while(|job| job.is_in(selector)).count());
+        if !own.is_empty() || found.refusals.is_empty() {
+            attributes::write_xml(out, own.iter().map(|job| job.text.as_str()))?;
+        }
+    }
+    Ok(())
 }

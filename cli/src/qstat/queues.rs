@@ -6,10 +6,7 @@ use pbs_crds::{JobCounts, attributes};
 use pbs_protocol::{QueueView, ServerView};
 
 use super::Page;
-use crate::{
-    attributes::{Attributes, Kind},
-    jobs::is_route,
-};
+use crate::attributes::{Attributes, Kind};
 
 const LIMITS: &str = "\
 Queue            Memory CPU Time Walltime Node  Run Que Lm  State
@@ -120,7 +117,7 @@ impl Page {
             let [enabled, started] =
                 [spec.enabled, spec.started].map(|flag| if flag { "yes" } else { "no" });
             let (limit, total) = (spec.caps.max_running.unwrap_or(0), self.total(jobs));
-            let (states, kind) = (states(jobs), if is_route(queue) { "Rou" } else { "Exec" });
+            let (states, kind) = (states(jobs), if queue.spec.is_route() { "Rou" } else { "Exec" });
             let _ = match self.is_torque() {
                 true => writeln!(
                     text,

@@ -1,64 +1,114 @@
-//! Which jobs `qstat` shows.
+//! Which jobs and queues `qstat` shows.
 
 use std::collections::{BTreeMap, HashSet};
 
+use jiff::Timestamp;
 use pbs_crds::{Dialect, PbsQueue};
-use pbs_protocol::{JobQuery, JobView, Selector};
-use pbs_syntax::{JobId, Part, Refusal};
+use pbs_protocol::{JobQuery, JobView, QueueView, Selector};
+use pbs_syntax::{ErrorCode, JobId, Part, Refusal};
 
-use super::Args;
+use super::{Args, Page};
 use crate::{
-    dialect::{Site, has_finished},
-    jobs::{self, is_finished, local_part},
+    cluster,
+    dialect::has_finished,
+    jobs::{self, local_part},
     server::Server,
 };
 
 pub struct Found {
-    pub site: Site,
     pub selectors: Vec<Selector>,
-    pub jobs: Vec<JobView>,
+    pub jobs: Vec<Shown>,
     pub refusals: Vec<Refusal>,
 }
 
-pub async fn find(args: &Args, server: &Server, chosen: Option<Dialect>) -> Result<Found, Refusal> {
+/// A job's part of the output, and what decides on its place there. A long list is put into words
+/// as it comes, which is quicker than keeping it whole.
+pub struct Shown {
+    id: JobId,
+    queue: Option<String>,
+    is_finished: bool,
+    /// Running jobs, then those with an estimate, then the rest.
+    estimate_order: (bool, bool, Option<Timestamp>),
+    /// Empty if the options leave the job out.
+    pub text: String,
+}
+
+impl Shown {
+    pub fn new(job: &JobView, text: String) -> Self {
+        let start = jobs::estimated_start(job);
+        Self {
+            id: job.id,
+            queue: jobs::queue(job).map(str::to_owned),
+            is_finished: jobs::is_finished(job),
+            estimate_order: (job.status.runs.is_empty(), start.is_none(), start),
+            text,
+        }
+    }
+
+    pub fn is_in(&self, selector: &Selector) -> bool {
+        match selector {
+            Selector::Id(id) => {
+                id.number == self.id.number && id.index().is_none_or(|_| id.part == self.id.part)
+            }
+            Selector::Queue(name) => self.queue == Some(PbsQueue::object_name(name)),
+            Selector::All | Selector::Object { .. } => true,
+        }
+    }
+}
+
+pub async fn queues(
+    args: &Args,
+    server: &Server,
+) -> Result<(Vec<QueueView>, Vec<Refusal>), Refusal> {
+    let mut queues = cluster::queues(server).await?;
+    let named = args.operands.iter().map(|operand| local_part(operand));
+    let names: Vec<_> = named.filter(|name| !name.is_empty()).map(PbsQueue::object_name).collect();
+    let unknown = names.iter().filter(|name| !queues.iter().any(|queue| queue.name == **name));
+    let refusals = unknown
+        .map(|name| ErrorCode::UnknownQueue.because(format!("cannot locate queue {name}")))
+        .collect();
+    queues.retain(|queue| names.is_empty() || names.contains(&queue.name));
+    queues.retain(|queue| !(args.execution_only && queue.spec.is_route()));
+    Ok((queues, refusals))
+}
+
+/// `routes` are the queues to leave out.
+pub async fn jobs(page: &Page, server: &Server, routes: &[QueueView]) -> Result<Found, Refusal> {
+    let (args, is_openpbs) = (&page.args, !page.is_torque());
     let (selectors, mut refusals) = read_operands(&args.operands);
-    let wants_history = args.history || args.extended;
-    let mut query = JobQuery {
+    let query = JobQuery {
         selectors,
         owners: args.owners.iter().map(|owner| local_part(owner).to_owned()).collect(),
         elements: args.elements,
-        full: args.lists_attributes() || args.extended && chosen != Some(Dialect::OpenPbs),
-        history: wants_history && chosen == Some(Dialect::OpenPbs),
+        full: args.lists_attributes() || page.is_xml(),
+        history: is_openpbs && (args.history || args.extended),
         outlook: args.estimates,
         brief: !(args.lists_attributes() || args.extended || args.is_wide() || args.percent),
     };
-    let (site, mut listed, routes) = tokio::try_join!(
-        Site::ask(server, chosen),
-        jobs::list(server, &query),
-        jobs::route_queues(server, args.execution_only),
-    )?;
-    let is_openpbs = site.dialect == Dialect::OpenPbs;
-    // A week of finished jobs is too much to ask for just in case. By id they come anyway.
-    let is_listing = query.selectors.iter().any(|selector| !matches!(selector, Selector::Id(_)));
-    if is_openpbs && wants_history && is_listing && !query.history {
-        query.history = true;
-        listed = jobs::list(server, &query).await?;
-    }
-    let (mut jobs, refused) = listed;
+    let list = async |query: &JobQuery| {
+        jobs::list_as(server, query, |job| {
+            let is_shown = is_wanted(args, &job) && !jobs::is_in_any(&job, routes);
+            Some(Shown::new(&job, if is_shown { page.job(&job) } else { String::new() }))
+        })
+        .await
+    };
+    let (mut jobs, refused) = list(&query).await?;
     refusals.extend(refused);
-    if is_openpbs && args.elements {
-        jobs = with_arrays(jobs, server, &query).await?;
+    let arrays = if is_openpbs { arrays_of(&jobs, &query.selectors) } else { Vec::new() };
+    if args.elements && !arrays.is_empty() {
+        let query = JobQuery { selectors: arrays, elements: false, ..query.clone() };
+        jobs = with_arrays(jobs, list(&query).await?.0);
     }
-    if is_openpbs && !wants_history {
+    if is_openpbs && !query.history {
         refusals.extend(hide_finished(&mut jobs, &query.selectors));
     }
-    jobs.retain(|job| is_wanted(args, job) && !jobs::is_in_any(job, &routes));
+    jobs.retain(|job| !job.text.is_empty());
     if args.estimates {
-        jobs.sort_by_key(estimate_order);
+        jobs.sort_by_key(|job| job.estimate_order);
     } else if args.sorted {
         jobs.sort_by_key(|job| job.id);
     }
-    Ok(Found { site, selectors: query.selectors, jobs, refusals })
+    Ok(Found { selectors: query.selectors, jobs, refusals })
 }
 
 fn read_operands(operands: &[String]) -> (Vec<Selector>, Vec<Refusal>) {
@@ -76,42 +126,23 @@ fn read_operands(operands: &[String]) -> (Vec<Selector>, Vec<Refusal>) {
     (selectors, refusals)
 }
 
-pub fn selects(selector: &Selector, job: &JobView) -> bool {
-    match selector {
-        Selector::Id(id) => {
-            id.number == job.id.number && id.index().is_none_or(|_| id.part == job.id.part)
-        }
-        Selector::Queue(name) => jobs::queue(job) == Some(&PbsQueue::object_name(name)),
-        Selector::All | Selector::Object { .. } => true,
-    }
-}
-
-/// OpenPBS lists an array before its elements, where Torque lists only them.
-async fn with_arrays(
-    jobs: Vec<JobView>,
-    server: &Server,
-    query: &JobQuery,
-) -> Result<Vec<JobView>, Refusal> {
-    let named: HashSet<_> = ids(&query.selectors).map(|id| (id.number, id.part)).collect();
+/// The arrays of the elements that were not asked for by their own ids.
+fn arrays_of(jobs: &[Shown], selectors: &[Selector]) -> Vec<Selector> {
+    let named: HashSet<_> = ids(selectors).map(|id| (id.number, id.part)).collect();
     let mut arrays: Vec<_> = jobs
         .iter()
         .filter(|job| job.id.index().is_some() && !named.contains(&(job.id.number, job.id.part)))
         .map(|job| JobId { part: Part::Array, ..job.id })
         .collect();
     arrays.dedup();
-    if arrays.is_empty() {
-        return Ok(jobs);
-    }
-    let selectors = arrays.into_iter().map(Selector::Id).collect();
-    let (arrays, _) =
-        jobs::list(server, &JobQuery { selectors, elements: false, ..query.clone() }).await?;
+    arrays.into_iter().map(Selector::Id).collect()
+}
+
+/// OpenPBS lists an array before its elements, where Torque lists only them.
+fn with_arrays(jobs: Vec<Shown>, arrays: Vec<Shown>) -> Vec<Shown> {
     let mut arrays: BTreeMap<_, _> =
         arrays.into_iter().map(|array| (array.id.number, array)).collect();
-    Ok(jobs
-        .into_iter()
-        .flat_map(|job| [arrays.remove(&job.id.number), Some(job)])
-        .flatten()
-        .collect())
+    jobs.into_iter().flat_map(|job| [arrays.remove(&job.id.number), Some(job)]).flatten().collect()
 }
 
 fn ids(selectors: &[Selector]) -> impl Iterator<Item = JobId> {
@@ -122,8 +153,8 @@ fn ids(selectors: &[Selector]) -> impl Iterator<Item = JobId> {
 }
 
 /// Returns a refusal for each that was asked for by id.
-fn hide_finished(jobs: &mut Vec<JobView>, selectors: &[Selector]) -> Vec<Refusal> {
-    let whole = jobs.iter().filter(|job| job.id.index().is_none() && is_finished(job));
+fn hide_finished(jobs: &mut Vec<Shown>, selectors: &[Selector]) -> Vec<Refusal> {
+    let whole = jobs.iter().filter(|job| job.id.index().is_none() && job.is_finished);
     let over: BTreeMap<_, _> = whole.map(|job| (job.id.number, job.id)).collect();
     jobs.retain(|job| !over.contains_key(&job.id.number));
     ids(selectors).filter_map(|id| over.get(&id.number).copied()).map(has_finished).collect()
@@ -139,10 +170,4 @@ fn is_wanted(args: &Args, job: &JobView) -> bool {
         (args.arrays_only, job.id.part != Part::Job),
     ];
     demands.into_iter().all(|(is_asked, holds)| holds || !is_asked)
-}
-
-/// Running jobs, then those with an estimate, then the rest.
-fn estimate_order(job: &JobView) -> impl Ord + use<> {
-    let start = jobs::estimated_start(job);
-    (job.status.runs.is_empty(), start.is_none(), start)
 }

@@ -15,6 +15,7 @@ use crate::{
 
 const MISSING: &str = " -- ";
 const LINE_WIDTH: usize = 77;
+const PLAIN_ROW_BYTES: usize = 88;
 
 const TORQUE_PLAIN: &str = "\
 Job ID                    Name             User            Time Use S Queue
@@ -79,51 +80,55 @@ fn percent_done(job: &JobView) -> Option<u64> {
 }
 
 impl Page {
-    pub(super) fn plain_table(&self, jobs: &[JobView]) -> String {
-        let mut text = String::with_capacity(90 * (jobs.len() + 2));
-        let [id_width, name_width, user_width] =
-            if self.args.roomy { [31, 15, 16] } else { [17, 16, 17] };
+    /// OpenPBS's, of the id, the name and the user.
+    fn plain_widths(&self) -> [usize; 3] {
+        if self.args.roomy { [31, 15, 16] } else { [17, 16, 17] }
+    }
+
+    pub(super) fn plain_head(&self) -> String {
         if self.is_torque() {
-            text += TORQUE_PLAIN;
+            return TORQUE_PLAIN.to_owned();
+        }
+        let [id_width, name_width, user_width] = self.plain_widths();
+        let time = if self.args.percent { "% done" } else { "Time Use" };
+        let [id_rule, name_rule, user_rule] =
+            [id_width - 1, name_width, user_width - 1].map(|width| "-".repeat(width));
+        format!(
+            "{:id_width$} {:name_width$} {:user_width$} {time:>8} S Queue\n\
+             {id_rule}  {name_rule} {user_rule}  -------- - -----\n",
+            "Job id", "Name", "User"
+        )
+    }
+
+    pub(super) fn plain_row(&self, job: &JobView) -> String {
+        let name = jobs::name(job, self.site.dialect);
+        let (id, name, queue) = (job.id.to_string(), word(&name), queue(job));
+        let (owner, state) = (&job.owner, jobs::state(job, self.site.dialect));
+        let time: Cow<str> = match job.status.usage {
+            _ if self.args.percent => or_missing(percent_done(job)).into(),
+            Some(usage) => usage.cput.to_string().into(),
+            None => "0".into(),
+        };
+        let mut text = String::with_capacity(PLAIN_ROW_BYTES);
+        let _ = if self.is_torque() {
+            let name = match name.chars().count() {
+                length @ 17.. => "...".chars().chain(name.chars().skip(length - 13)).collect(),
+                _ => name,
+            };
+            writeln!(text, "{id:26} {name:16} {owner:15.15} {time:>8} {state} {queue:15.15}")
         } else {
-            let time = if self.args.percent { "% done" } else { "Time Use" };
-            let [id_rule, name_rule, user_rule] =
-                [id_width - 1, name_width, user_width - 1].map(|width| "-".repeat(width));
-            let _ = writeln!(
+            let [id_width, name_width, user_width] = self.plain_widths();
+            let (name, owner) = (starred(&name, name_width), starred(owner, user_width - 1));
+            let queue = starred(&queue, 16);
+            writeln!(
                 text,
-                "{:id_width$} {:name_width$} {:user_width$} {time:>8} S Queue\n\
-                 {id_rule}  {name_rule} {user_rule}  -------- - -----",
-                "Job id", "Name", "User"
-            );
-        }
-        for job in jobs {
-            let name = jobs::name(job, self.site.dialect);
-            let (id, name, queue) = (job.id.to_string(), word(&name), queue(job));
-            let (owner, state) = (&job.owner, jobs::state(job, self.site.dialect));
-            let time: Cow<str> = match job.status.usage {
-                _ if self.args.percent => or_missing(percent_done(job)).into(),
-                Some(usage) => usage.cput.to_string().into(),
-                None => "0".into(),
-            };
-            let _ = if self.is_torque() {
-                let name = match name.chars().count() {
-                    length @ 17.. => "...".chars().chain(name.chars().skip(length - 13)).collect(),
-                    _ => name,
-                };
-                writeln!(text, "{id:26} {name:16} {owner:15.15} {time:>8} {state} {queue:15.15}")
-            } else {
-                let (name, owner) = (starred(&name, name_width), starred(owner, user_width - 1));
-                let queue = starred(&queue, 16);
-                writeln!(
-                    text,
-                    "{id:id_width$} {name:name_width$} {owner:user_width$} {time:>8} {state} {queue:16}"
-                )
-            };
-        }
+                "{id:id_width$} {name:name_width$} {owner:user_width$} {time:>8} {state} {queue:16}"
+            )
+        };
         text
     }
 
-    pub(super) fn wide_table(&self, jobs: &[JobView]) -> String {
+    pub(super) fn wide_head(&self) -> String {
         let comment = one_line(self.site.view.spec.comment.as_deref().unwrap_or_default());
         let mut text = format!("\n{}: {comment}\n", self.site.name);
         match self.site.dialect {
@@ -131,22 +136,24 @@ impl Page {
             Dialect::Torque => text += TORQUE_WIDE,
             Dialect::OpenPbs => self.write_openpbs_header(&mut text),
         }
-        for job in jobs {
-            match self.site.dialect {
-                Dialect::Torque => self.write_torque_row(&mut text, self.row(job)),
-                Dialect::OpenPbs => self.write_openpbs_row(&mut text, self.row(job)),
-            }
-            if self.args.nodes {
-                let hosts = or_missing(jobs::exec_host(job, self.site.dialect));
-                self.write_below(&mut text, &hosts, '+');
-            }
-            if self.args.comments {
-                let comment = or_missing(job.status.comment.as_deref().map(one_line));
-                self.write_below(&mut text, &comment, '\n');
-            }
-            text.push('\n');
-        }
         text
+    }
+
+    pub(super) fn wide_row(&self, job: &JobView) -> String {
+        let mut text = String::new();
+        match self.site.dialect {
+            Dialect::Torque => self.write_torque_row(&mut text, self.row(job)),
+            Dialect::OpenPbs => self.write_openpbs_row(&mut text, self.row(job)),
+        }
+        if self.args.nodes {
+            let hosts = or_missing(jobs::exec_host(job, self.site.dialect));
+            self.write_below(&mut text, &hosts, '+');
+        }
+        if self.args.comments {
+            let comment = or_missing(job.status.comment.as_deref().map(one_line));
+            self.write_below(&mut text, &comment, '\n');
+        }
+        text + "\n"
     }
 
     fn row<'a>(&self, job: &'a JobView) -> Row<'a> {

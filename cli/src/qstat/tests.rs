@@ -7,7 +7,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use quick_xml::{Reader, events::Event};
 use serde_json::{Value, from_value, json};
 
-use super::{Args, Page};
+use super::{Args, Found, Page, selection::Shown};
 use crate::{dialect::Site, samples};
 
 fn args(options: &str) -> Args {
@@ -33,7 +33,12 @@ fn output(dialect: Dialect, options: &str, jobs: &[JobView]) -> String {
     match &page.args {
         Args { server: true, .. } => page.server(),
         Args { limits: true, .. } | Args { queues: true, .. } => page.queues(&queues()),
-        _ => page.jobs(jobs, &[Selector::All], true),
+        _ => {
+            let jobs = jobs.iter().map(|job| Shown::new(job, page.job(job))).collect();
+            let found = Found { selectors: vec![Selector::All], jobs, refusals: Vec::new() };
+            let mut text = Vec::new();
+            page.write_jobs(&mut text, &found).map(|()| String::from_utf8(text).unwrap())
+        }
     }
     .unwrap()
 }

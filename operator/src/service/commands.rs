@@ -98,7 +98,7 @@ fn listed<T: Send + 'static>(answer: Answer<Vec<T>>) -> Reply<Items<Answer<T>>> 
 
 #[tonic::async_trait]
 impl Commands for Service {
-    type JobsStream = Items<Answer<JobView>>;
+    type JobsStream = Items<Answer<Box<JobView>>>;
     type RecordsStream = Items<Answer<Record>>;
     type QueuesStream = Items<Answer<QueueView>>;
     type NodesStream = Items<Answer<NodeView>>;
@@ -168,7 +168,7 @@ impl Commands for Service {
             batches.map_ok(|batch| stream::iter(batch).map(Ok::<_, Status>)).try_flatten();
         let views = matches.map_ok(move |found| match found {
             Ok(found) => stream::iter(found.into_views().map(Ok).map(Ok::<_, Status>)).boxed(),
-            Err(refusal) => recall(refusal).map(Ok).boxed(),
+            Err(refusal) => recall(refusal).map_ok(Box::new).map(Ok).boxed(),
         });
         Ok(Response::new(views.try_flatten().boxed()))
     }

@@ -174,10 +174,11 @@ impl State {
         (if is_exiting { Phase::Exiting } else { Phase::Running }, remark)
     }
 
+    /// The status to store.
     pub(super) fn status_of(&self, job: &Job, reasons: &mut Reasons) -> PbsJobStatus {
-        let (phase, remark) = self.standing(job, reasons);
-        let (reason, comment) =
-            remark.map(|remark| (remark.reason, abridged(&remark.comment))).unzip();
+        let facts = self.facts_of(job, reasons);
+        let PbsJobStatus { phase, reason, comment, .. } = &facts;
+        let phase = phase.unwrap_or(Phase::Queued);
         let word = reason.map_or_else(|| format!("{phase:?}"), |reason| format!("{reason:?}"));
         let condition = |kind, holds| {
             let message = comment.as_deref().unwrap_or_default();
@@ -191,6 +192,15 @@ impl State {
             }
             _ => vec![condition("Ready", false), condition("Reconciling", true)],
         };
+        let seal = job.queue.as_ref().map(|_| job.seal.clone());
+        PbsJobStatus { conditions, term: self.term, seal, ..facts }
+    }
+
+    /// The status without what only Kubernetes and the next operator read.
+    pub(super) fn facts_of(&self, job: &Job, reasons: &mut Reasons) -> PbsJobStatus {
+        let (phase, remark) = self.standing(job, reasons);
+        let (reason, comment) =
+            remark.map(|remark| (remark.reason, abridged(&remark.comment))).unzip();
         let mut elements = job.is_array().then(|| job.elements.clone());
         elements
             .iter_mut()
@@ -209,7 +219,6 @@ impl State {
                 .map(|warning| abridged(warning))
                 .chain(self.mail_warning(job))
                 .collect(),
-            conditions,
             queue: job.queue.clone(),
             defaults: job.defaults.clone(),
             eligible_at: job.eligible_at,
@@ -224,8 +233,7 @@ impl State {
             runs: job.runs.values().map(|run| run.status.clone()).collect(),
             array: elements,
             amendments: job.amendments.clone(),
-            term: self.term,
-            seal: job.queue.as_ref().map(|_| job.seal.clone()),
+            ..PbsJobStatus::default()
         }
     }
 

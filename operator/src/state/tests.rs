@@ -515,7 +515,7 @@ fn qsub_is_refused_just_past_the_count_of_jobs_a_users_share_and_the_budget() {
         job.annotations_mut()
             .insert(Submission::ANNOTATION.into(), json!({"number": 1, "args": ""}).to_string());
         let key = ObjectKey::of(&job.metadata).unwrap();
-        let mut job = Job::from_object(
+        let mut job = job::Job::from_object(
             key,
             job,
             (JobNumber(1), state.server_name()),

@@ -29,7 +29,8 @@ pub struct Picked {
 
 /// A job that matched a query. An array's elements are made from it outside the owning task.
 pub struct Match {
-    whole: JobView,
+    /// In a box, since a stream moves each of its items a dozen times.
+    whole: Box<JobView>,
     /// The elements to show in its place.
     indices: Option<IndexSet>,
     /// Session and usage of the running elements.
@@ -39,12 +40,12 @@ pub struct Match {
 }
 
 impl Match {
-    pub fn into_views(self) -> Box<dyn Iterator<Item = JobView> + Send> {
+    pub fn into_views(self) -> Box<dyn Iterator<Item = Box<JobView>> + Send> {
         let Some(indices) = self.indices.as_ref().map(|indices| indices.iter().collect::<Vec<_>>())
         else {
             return Box::new(std::iter::once(self.whole));
         };
-        Box::new(indices.into_iter().map(move |index| self.element(index)))
+        Box::new(indices.into_iter().map(move |index| Box::new(self.element(index))))
     }
 
     fn element(&self, index: u32) -> JobView {
@@ -58,7 +59,7 @@ impl Match {
             node_count,
             cores,
             ..
-        } = &self.whole;
+        } = &*self.whole;
         let phase = element_phase(whole, index);
         let run = whole.runs.iter().find(|run| run.index == Some(index));
         let failure = whole
@@ -262,7 +263,7 @@ impl State {
             holds: Default::default(),
             outlook: None,
         };
-        Match { whole, indices: None, progress: HashMap::new(), waiting: None }
+        Match { whole: Box::new(whole), indices: None, progress: HashMap::new(), waiting: None }
     }
 
     fn progress_of(&self, run: &Run) -> (i32, Usage) {
@@ -278,8 +279,7 @@ impl State {
         rights: &Rights,
         reasons: &mut Reasons,
     ) -> Match {
-        let mut status = self.status_of(job, reasons);
-        status.conditions.clear();
+        let mut status = self.facts_of(job, reasons);
         // They are in the options already, where the variables can be hidden.
         status.amendments.options = None;
         let live = |run: &Run| (run.element(), self.progress_of(run));
@@ -316,7 +316,7 @@ impl State {
                 .or((query.elements && job.is_array()).then(|| job.indices())),
             progress,
             waiting: job.is_array().then(|| self.why_waiting(job, reasons)).flatten(),
-            whole: JobView {
+            whole: Box::new(JobView {
                 id: job.id(),
                 owner: job.owner().to_owned(),
                 created_at: job.created_at,
@@ -329,7 +329,7 @@ impl State {
                 group: job.group().to_owned(),
                 holds: job.holds_on(None),
                 outlook: None,
-            },
+            }),
         }
     }
 }

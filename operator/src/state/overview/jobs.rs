@@ -92,9 +92,9 @@ impl State {
         let selectors = ids.map(Selector::Id).collect();
         let matches =
             self.query_jobs(caller, &JobQuery { selectors, outlook, ..JobQuery::default() });
-        matches
-            .into_iter()
-            .filter_map(|found| found.map(|found| found.into_views().next()).transpose())
+        matches.into_iter().filter_map(|found| {
+            found.map(|found| found.into_views().next().map(|view| *view)).transpose()
+        })
     }
 
     pub(super) fn job_page(&self, caller: &Caller, id: JobId) -> Answer<JobView> {

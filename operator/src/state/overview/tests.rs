@@ -19,7 +19,7 @@ fn user(name: &str) -> Caller {
 }
 
 fn snapshot(state: &State, name: &str, address: &str) -> Snapshot {
-    let address = address.replace("LAST", &state.jobs.len().to_string());
+    let address = address.replace("LAST", &state.jobs.values().count().to_string());
     state.snapshot(&user(name), Address::parse(&address)).unwrap()
 }
 
