@@ -354,6 +354,9 @@ spec:
                   queued:
                     description: Elements that have not started.
                     type: string
+                  rerun:
+                    description: Elements that have been queued again, and so add to their output files.
+                    type: string
                   succeeded:
                     description: How many elements succeeded.
                     format: int64

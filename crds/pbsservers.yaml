@@ -74,7 +74,9 @@ spec:
                 nullable: true
                 type: string
               keepCompleted:
-                description: Seconds that a finished job stays in the plain `qstat` table. Defaults to 300.
+                description: >-
+                  Seconds that a finished job stays in the plain `qstat` table, unless it is
+                  pruned first, as a `qsub` job is after 7 days. Defaults to 300.
                 format: int64
                 maximum: 1000000000.0
                 minimum: 0.0
@@ -163,7 +165,9 @@ spec:
                 nullable: true
                 type: integer
               maxSlotLimit:
-                description: The most elements of one array that may run at once.
+                description: >-
+                  The most elements of one array that may run at once. An array with a higher
+                  `%N` is refused.
                 format: int64
                 maximum: 1000000000.0
                 minimum: 1.0
@@ -232,7 +236,7 @@ spec:
                         idealLoad:
                           description: >-
                             Load average below which it takes them again (`$ideal_load`). Defaults to
-                            `maxLoad`.
+                            `maxLoad`, and has no effect without it.
                           format: double
                           nullable: true
                           type: number
@@ -320,8 +324,8 @@ spec:
                       x-kubernetes-int-or-string: true
                     scratchDir:
                       description: >-
-                        Directory on a local disk in which each job gets its `$TMPDIR`. Defaults to
-                        `/tmp`.
+                        Directory in which each job gets its `$TMPDIR`, best on a local disk. Defaults
+                        to `/tmp`.
                       nullable: true
                       pattern: ^/
                       type: string
