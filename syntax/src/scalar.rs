@@ -3,29 +3,43 @@
 use std::{borrow::Cow, fmt};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Visitor};
 
 /// A value that YAML may hold as a number or as text: `nodes: 2`, `nodes: "2:ppn=8"`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "NumberOrText")]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Scalar(pub String);
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum NumberOrText {
-    Whole(i64),
-    // The API server lets `2.0` and `1e3` through as integers.
-    Real(f64),
-    Text(String),
+/// An untagged enum would word an error for each kind that it tries, on every variable of every job.
+struct NumberOrText;
+
+impl Visitor<'_> for NumberOrText {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a number or text")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<String, E> {
+        Ok(text.to_owned())
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    /// The API server lets `2.0` and `1e3` through as integers.
+    fn visit_f64<E>(self, number: f64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
 }
 
-impl From<NumberOrText> for Scalar {
-    fn from(value: NumberOrText) -> Self {
-        Self(match value {
-            NumberOrText::Whole(number) => number.to_string(),
-            NumberOrText::Real(number) => number.to_string(),
-            NumberOrText::Text(text) => text,
-        })
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NumberOrText).map(Self)
     }
 }
 
