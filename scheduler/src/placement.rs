@@ -17,6 +17,12 @@ pub(crate) type Offer = (usize, Room);
 /// The first node has the request's first chunk, where the script runs.
 pub(crate) type Layout = Vec<(usize, Demand)>;
 
+/// How many chunks there is room for under a switch, and on which nodes.
+type Switch = (i64, Vec<Offer>);
+
+/// A switch is looked for among this many nodes first, or each start would cost a walk over the cluster.
+const FIRST_LOOK: usize = 256;
+
 pub(crate) fn cores_of(layout: &Layout) -> i64 {
     layout.iter().map(|(_, demand)| demand.room.cores).sum()
 }
@@ -61,17 +67,37 @@ impl Placer<'_> {
         }
     }
 
-    /// Like [`Self::place`], under as few switches as it can: the one with the least room that
-    /// holds it all, or else the roomiest first.
+    /// Like [`Self::place`], under as few switches as it can: one that holds it all, the less
+    /// room the better, or else the roomiest first.
     pub fn place_near(&self, offers: impl Iterator<Item = Offer>) -> Option<Layout> {
         if self.needs_one_node() {
             return self.place(offers);
         }
-        let mut switches = BTreeMap::<_, (i64, Vec<Offer>)>::new();
+        let needed = self.request.node_count() as i64;
+        let under_one = |switches: &[Switch]| {
+            let mut large = switches.iter().filter(|(copies, _)| *copies >= needed);
+            large.find_map(|(_, offers)| self.place(offers.iter().copied()))
+        };
+        let mut rest = self.usable(offers);
+        let mut usable = Vec::from_iter(rest.by_ref().take(FIRST_LOOK));
+        if usable.len() == FIRST_LOOK
+            && let Some(layout) = under_one(&self.by_switch(&usable).0)
+        {
+            return Some(layout);
+        }
+        usable.extend(rest);
+        let (switches, strays) = self.by_switch(&usable);
+        under_one(&switches).or_else(|| {
+            self.place(switches.iter().rev().flat_map(|(_, offers)| offers).chain(&strays).copied())
+        })
+    }
+
+    /// The switches, least room first, and the nodes with none, which are not known to be near each other.
+    fn by_switch(&self, offers: &[Offer]) -> (Vec<Switch>, Vec<Offer>) {
+        let mut switches = BTreeMap::<_, Switch>::new();
         let switch_of = |position: usize| self.sites[position].node.switch.as_deref();
-        let usable: Vec<_> = self.usable(offers).collect();
         // Idle nodes come in order of name, and so mostly switch by switch, which saves look-ups.
-        for neighbours in usable.chunk_by(|one, next| switch_of(one.0) == switch_of(next.0)) {
+        for neighbours in offers.chunk_by(|one, next| switch_of(one.0) == switch_of(next.0)) {
             let (copies, offers) = switches.entry(switch_of(neighbours[0].0)).or_default();
             for &(position, room) in neighbours {
                 let (site, chunks) = (&self.sites[position], self.request.chunks.iter());
@@ -79,15 +105,10 @@ impl Placer<'_> {
             }
             offers.extend_from_slice(neighbours);
         }
-        // Nodes with no switch are not known to be near each other.
         let strays = switches.remove(&None).unwrap_or_default().1;
-        let mut switches: Vec<_> = switches.into_values().collect();
+        let mut switches = Vec::from_iter(switches.into_values());
         switches.sort_by_key(|(copies, _)| *copies);
-        let needed = self.request.node_count() as i64;
-        let mut large = switches.iter().filter(|(copies, _)| *copies >= needed);
-        large.find_map(|(_, offers)| self.place(offers.iter().copied())).or_else(|| {
-            self.place(switches.iter().rev().flat_map(|(_, offers)| offers).chain(&strays).copied())
-        })
+        (switches, strays)
     }
 
     pub fn needs_one_node(&self) -> bool {

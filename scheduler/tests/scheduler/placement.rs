@@ -61,6 +61,16 @@ fn a_job_takes_as_few_switches_as_it_can() {
 }
 
 #[test]
+fn a_switch_with_room_is_found_beyond_the_first_look() {
+    let mut rig = Rig::easy(400);
+    for number in 1..=400 {
+        let switch = if number > 396 { "large".to_owned() } else { (number / 2).to_string() };
+        rig.scheduler.update_node(&node(number), |node| node.switch = Some(switch));
+    }
+    assert_eq!(rig.hosts(&["nodes=4"])[0].replace("/0", ""), "n397+n398+n399+n400");
+}
+
+#[test]
 fn cores_and_memory_come_from_one_domain_where_they_fit() {
     assert_eq!(
         Rig::easy(1).hosts(&["ncpus=3", "ncpus=2", "ncpus=1"]),
