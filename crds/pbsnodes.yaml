@@ -232,7 +232,9 @@ spec:
                 type: string
               used:
                 default: 0
-                description: Slots that jobs hold. It is written at most every few seconds.
+                description: >-
+                  Slots that jobs hold. It lags by seconds, and among thousands of nodes by
+                  minutes; `pbsnodes` does not.
                 format: int64
                 minimum: 0.0
                 type: integer

@@ -3,6 +3,7 @@ image:
   repository: localhost/kube-pbs
   # Defaults to the chart's appVersion.
   tag: ""
+  # For the operator and the agents. Ballast pods use the image that the agent has pulled.
   pullPolicy: IfNotPresent
   pullSecrets: []
 

@@ -78,7 +78,8 @@ pub struct PbsNodeStatus {
     /// GPUs that the node offers to jobs.
     #[serde(skip_serializing_if = "crate::is_default")]
     pub gpus: u64,
-    /// Slots that jobs hold. It is written at most every few seconds.
+    /// Slots that jobs hold. It lags by seconds, and among thousands of nodes by minutes;
+    /// `pbsnodes` does not.
     pub used: u64,
     /// Memory that the node offers to jobs.
     pub memory: Size,

@@ -222,6 +222,11 @@ pub(crate) fn tasks_as_select(
     for item in items {
         select += &match item.split_once('=').unwrap_or((item, "")) {
             ("lprocs", "all") => {
+                warnings.push(
+                    "-L lprocs=all gives each task a whole node, but one line in $PBS_NODEFILE; \
+                     for more, give the number of cores"
+                        .to_owned(),
+                );
                 is_exclusive = true;
                 continue;
             }
