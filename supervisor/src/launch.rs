@@ -20,7 +20,7 @@ use std::{
 use pbs_syntax::{Cause, Limits, Outcome};
 use rustix::{
     event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd},
-    fs::{MemfdFlags, Mode},
+    fs::Mode,
     process::{self, Gid, Pid, Resource, Rlimit, Uid},
     stdio, thread,
 };
@@ -29,7 +29,7 @@ use crate::{
     Account, Exec, Task, at,
     isolation::Cell,
     line, link,
-    shell::{command_for, has_reached_script, set_path},
+    shell::{Mark, command_for, set_path},
     sys, tasks, terminal,
 };
 
@@ -53,6 +53,7 @@ pub(crate) fn stage(task: &Task) -> io::Result<()> {
         .try_for_each(|(path, text)| give(account, path, text.as_bytes(), 0o644))?;
     if let Some(Exec::Script { text, .. }) = &task.program.exec {
         give(account, &script_in(&task.directory), text.as_bytes(), 0o500)?;
+        Mark::of(task).create(account)?;
     }
     let scratch = &task.header.scratch;
     at(scratch, make_scratch(scratch, account.uid))
@@ -81,39 +82,33 @@ pub(crate) fn script_in(directory: &Path) -> PathBuf {
 pub(crate) struct Launched {
     pub pid: Pid,
     complaint: PipeReader,
-    shared: Shared,
+    permit: Permit,
+    /// `None` unless the job is a script.
+    mark: Option<Mark>,
 }
 
-/// What the supervisor has open together with the fork that becomes the job.
-struct Shared {
-    /// Whoever takes it decides whether the job's program runs.
-    permit: OwnedFd,
-    /// From which the login shell reads the script's path.
-    input: Option<File>,
-}
+/// The supervisor and the fork both have it, and whoever takes it decides whether the job's program runs.
+struct Permit(OwnedFd);
 
-impl Shared {
-    fn new(exec: &Exec) -> io::Result<Self> {
-        let input = matches!(exec, Exec::Script { .. })
-            .then(|| rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC).map(File::from))
-            .transpose()?;
-        Ok(Self { permit: eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?, input })
+impl Permit {
+    fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    fn take_permit(&self) -> bool {
-        rustix::io::read(&self.permit, &mut [0; 8]).is_ok()
+    fn take(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 }
 
 impl Launched {
     /// Whether the job's program runs, and a script's login shell is through with its profile.
     pub fn has_begun(&self) -> bool {
-        !self.is_stuck() && self.shared.input.as_ref().is_none_or(has_reached_script)
+        !self.is_stuck() && !self.mark.as_ref().is_some_and(Mark::is_untouched)
     }
 
     /// Returns true if the job's program has not started, and now never will.
     pub fn call_off(&self) -> bool {
-        self.shared.take_permit()
+        self.permit.take()
     }
 
     /// Whether it has yet to reach the job's program, which closes the pipe.
@@ -139,9 +134,9 @@ pub(crate) fn launch(
     preamble: &[Vec<u8>; 2],
 ) -> io::Result<Launched> {
     let (complaint, mut complain) = io::pipe()?;
-    let shared = Shared::new(exec)?;
+    let permit = Permit::new()?;
     let pid = sys::fork(|| {
-        become_job(task, exec, cell, address, preamble, &complain, &shared).unwrap_or_else(
+        become_job(task, exec, cell, address, preamble, &complain, &permit).unwrap_or_else(
             |failure| {
                 // Until the output files are open this goes nowhere.
                 let _ = writeln!(io::stderr(), "=>> PBS: {}", failure.message);
@@ -150,7 +145,8 @@ pub(crate) fn launch(
             },
         )
     })?;
-    Ok(Launched { pid, complaint, shared })
+    let mark = matches!(exec, Exec::Script { .. }).then(|| Mark::of(task));
+    Ok(Launched { pid, complaint, permit, mark })
 }
 
 fn failed(task: &Task, status: i32, what: &str, error: io::Error, fix: &str) -> Outcome {
@@ -181,7 +177,7 @@ fn become_job(
     address: SocketAddr,
     preamble: &[Vec<u8>; 2],
     mut complaint: &io::PipeWriter,
-    shared: &Shared,
+    permit: &Permit,
 ) -> Result<i32, Outcome> {
     let program = &task.program;
     let listen = || {
@@ -219,11 +215,11 @@ fn become_job(
         )
     })?;
 
-    if !shared.take_permit() {
+    if !permit.take() {
         return Ok(1);
     }
     let start = || {
-        let mut command = command_for(exec, task, shared.input.as_ref())?;
+        let mut command = command_for(exec, task)?;
         // Only a typed line comes after the profile in every shell.
         let typed = match exec {
             Exec::Interactive { shell, command: None, commands_dir } => {

@@ -2,14 +2,19 @@
 
 use std::{
     ffi::OsStr,
-    fs::File,
+    fs::{self, File},
     io,
     os::unix::{fs::FileExt, process::CommandExt},
-    path::Path,
+    path::{Path, PathBuf},
     process::Command,
 };
 
-use crate::{Exec, Program, Task, launch::script_in};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::{
+    Account, Exec, Program, Task,
+    launch::{give, script_in},
+};
 
 fn login(shell: &Path) -> Command {
     let mut command = Command::new(shell);
@@ -21,8 +26,7 @@ fn login(shell: &Path) -> Command {
 pub(crate) fn set_path(shell: &Path, commands_dir: &Path) -> io::Result<String> {
     let set =
         if shell.to_string_lossy().ends_with("csh") { "setenv PATH " } else { "export PATH=" };
-    let commands = commands_dir.to_string_lossy();
-    Ok(format!("{set}{}:\"$PATH\"", shlex::try_quote(&commands).map_err(io::Error::other)?))
+    Ok(format!("{set}{}:\"$PATH\"", quoted(commands_dir)?))
 }
 
 /// Dash drops the variables in which Bash exports functions, as it cannot name them. They get past it
@@ -41,13 +45,36 @@ fn carry_functions(shell: &Path, program: &Program, command: &mut Command) -> St
     if set.is_empty() { set } else { format!("/usr/bin/env {unset}{set}") }
 }
 
-/// Whether the login shell with this input got through its profile, which may exit or take the input.
-pub(crate) fn has_reached_script(input: &File) -> bool {
-    let (length, mut end) = (input.metadata().map_or(0, |input| input.len()), [0; 2]);
-    input.read_exact_at(&mut end, length.saturating_sub(2)).is_ok() && end == *b"\n\n"
+/// A file that the login shell adds to once it is through its profile, which may exit or take its input.
+pub(crate) struct Mark(PathBuf);
+
+impl Mark {
+    /// It is not empty, so that adding to it takes no room on a full disk.
+    const UNTOUCHED: &[u8] = b"\n";
+
+    pub fn of(task: &Task) -> Self {
+        Self(task.directory.join("begun"))
+    }
+
+    pub fn create(&self, account: &Account) -> io::Result<()> {
+        give(account, &self.0, Self::UNTOUCHED, 0o600)
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        fs::metadata(&self.0).is_ok_and(|file| file.len() == Self::UNTOUCHED.len() as u64)
+    }
+
+    /// Without a word to print, some `csh`s print no newline either.
+    fn command(&self) -> io::Result<String> {
+        Ok(format!("echo . >> {}", quoted(&self.0)?))
+    }
 }
 
-pub(crate) fn command_for(exec: &Exec, task: &Task, input: Option<&File>) -> io::Result<Command> {
+fn quoted(path: &Path) -> io::Result<String> {
+    shlex::try_quote(&path.to_string_lossy()).map(Into::into).map_err(io::Error::other)
+}
+
+pub(crate) fn command_for(exec: &Exec, task: &Task) -> io::Result<Command> {
     let mut command;
     match exec {
         Exec::Command(words) => {
@@ -63,16 +90,15 @@ pub(crate) fn command_for(exec: &Exec, task: &Task, input: Option<&File>) -> io:
         }
         // As in Torque, a login shell reads the script's path from its input. That works for
         // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
-        // The `echo` leaves the mark that `has_reached_script` looks for.
         Exec::Script { shell, args, commands_dir, .. } => {
             let script = script_in(&task.directory).display().to_string();
             let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str))
                 .map_err(io::Error::other)?;
-            let input = input.ok_or(io::ErrorKind::InvalidInput)?.try_clone()?;
+            let input = File::from(memfd_create("job", MemfdFlags::CLOEXEC)?);
             command = login(shell);
             let restore = carry_functions(shell, &task.program, &mut command);
-            let path = set_path(shell, commands_dir)?;
-            let line = format!("{path}; echo >> /dev/stdin; exec {restore}{words} < /dev/null\n");
+            let (path, mark) = (set_path(shell, commands_dir)?, Mark::of(task).command()?);
+            let line = format!("{path}; {mark}; exec {restore}{words}\n");
             input.write_all_at(line.as_bytes(), 0)?;
             command.stdin(input);
         }

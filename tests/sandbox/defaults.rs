@@ -36,6 +36,11 @@ fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
     assert_has(&shown, "the login shell ended before it ran the script");
     assert_has(&shown, "exit_status = -8");
 
+    // As one does that logs the session.
+    pbs.sh("printf '#!/bin/sh\\ncat | sh\\n' > relay; chmod +x relay");
+    let job = pbs.qsub(&format!("-S {here}/relay"), "true");
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+
     let job = pbs.qsub("-l walltime=5", "trap '' TERM; echo > began; sleep 600");
     pbs.await_file("began");
     // On a slow machine the walltime may come first.
