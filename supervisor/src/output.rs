@@ -35,6 +35,13 @@ fn locate(file: &OutputFile) -> PathBuf {
     file.resolve(file.path.is_dir())
 }
 
+pub(crate) fn is_on_network(path: &Path) -> bool {
+    let nearest = path.ancestors().find_map(|ancestor| rustix::fs::statfs(ancestor).ok());
+    nearest.is_some_and(|found| {
+        NETWORK_FILE_SYSTEMS.iter().any(|(_, magic)| *magic == found.f_type as u32)
+    })
+}
+
 /// Appending lets both streams, and the supervisor's last word, share one file.
 fn open_to_append(path: &Path, truncate: bool) -> io::Result<File> {
     let flags = libc::O_APPEND | libc::O_NOCTTY;
@@ -48,12 +55,6 @@ impl Destination {
     /// A directory that merely has the same name as one on the submit host is not shared.
     pub(crate) fn path(&self) -> PathBuf {
         let path = locate(&self.file);
-        let is_on_network = |path: &Path| {
-            let nearest = path.ancestors().find_map(|ancestor| rustix::fs::statfs(ancestor).ok());
-            nearest.is_some_and(|found| {
-                NETWORK_FILE_SYSTEMS.iter().any(|(_, magic)| *magic == found.f_type as u32)
-            })
-        };
         let is_shared = |shared: &[PathBuf]| {
             path.starts_with("/dev/null")
                 || shared.iter().any(|top| path.starts_with(top))

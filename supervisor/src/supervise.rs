@@ -66,7 +66,9 @@ fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
         .then(|| supervisor.run_between_hooks().unwrap_or_else(|error| not_started(&error)));
     let _ = cell.remove();
     let scratch = &task.header.scratch;
-    if fs::remove_dir(scratch).is_err() {
+    // Where the nodes share it, the script may still be saving its work from there.
+    let is_first_nodes = task.program.exec.is_none() && output::is_on_network(scratch);
+    if !is_first_nodes && fs::remove_dir(scratch).is_err() {
         let status = supervisor.family.run_aside(REMOVAL_TIMEOUT, false, None, || {
             i32::from(crate::remove_users_tree(scratch).is_err())
         });
