@@ -55,10 +55,8 @@ impl<'a> Pace<'a> {
         (until - self.started).saturating_sub(self.stood_still)
     }
 
-    /// What remains of the run's walltime.
-    pub fn time_left(&self) -> Duration {
-        let walltime = self.course.walltime.map_or(Duration::MAX, |limit| limit.to_std());
-        walltime.saturating_sub(self.elapsed())
+    pub fn walltime(&self) -> Duration {
+        self.course.walltime.map_or(Duration::MAX, |limit| limit.to_std())
     }
 
     pub fn is_suspended(&self) -> bool {

@@ -221,7 +221,8 @@ impl<'a> Supervisor<'a> {
             let seconds = |delay: u32| Duration::from_secs(delay.into());
             let delay = stop.as_ref().and_then(|stop| stop.kill_delay);
             // Being deleted gives a job no longer than running into its walltime would.
-            let longest = watch.pace.time_left().saturating_add(seconds(program.kill_delay));
+            let left = watch.pace.walltime().saturating_sub(watch.pace.elapsed());
+            let longest = left.saturating_add(seconds(program.kill_delay));
             self.family.terminate(seconds(delay.unwrap_or(program.kill_delay)).min(longest));
         }
         let is_skipped = top.as_ref().is_some_and(|top| !top.has_begun());

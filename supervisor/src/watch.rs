@@ -80,7 +80,7 @@ impl<'a> Watch<'a> {
             self.pass_signals(family, top);
 
             let elapsed = self.pace.elapsed();
-            let walltime = self.pace.course.walltime.map_or(Duration::MAX, |limit| limit.to_std());
+            let walltime = self.pace.walltime();
             let grace = if top.is_some() { Duration::ZERO } else { OTHER_NODES_GRACE };
             let left = walltime.saturating_add(grace).saturating_sub(elapsed);
             if left.is_zero() {

@@ -105,7 +105,7 @@ fn a_task_that_wants_a_whole_node_gets_one_of_its_own() {
         let (_, terms, warnings) = read(&format!("#PBS -L {tasks}\ntrue\n")).unwrap();
         assert_eq!(shape(&terms.request), expected, "{tasks}");
         assert_eq!(terms.request.exclusive, is_exclusive, "{tasks}");
-        assert!(warnings.is_empty(), "{tasks}: {warnings:?}");
+        assert_eq!(warnings.len(), usize::from(tasks.ends_with("all")), "{tasks}: {warnings:?}");
     }
 }
 

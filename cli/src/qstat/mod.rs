@@ -26,7 +26,6 @@ use crate::{
     Failure,
     attributes::{self, Attributes, Kind},
     dialect::{self, Site},
-    jobs,
     server::Route,
 };
 
@@ -40,11 +39,7 @@ pub async fn run(name: &str, mut args: Args, route: Route) -> Result<u8, Failure
         _ => dialect::chosen()?,
     };
     let server = route.server().await?;
-    let (site, routes) = tokio::try_join!(
-        Site::ask(&server, chosen),
-        jobs::route_queues(&server, args.execution_only),
-    )?;
-    let page = Page { args, site, now: OnceCell::new() };
+    let page = Page { args, site: Site::ask(&server, chosen).await?, now: OnceCell::new() };
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let refusals = if page.args.server {
         out.write_all(page.server()?.as_bytes()).map(|()| Vec::new())?
@@ -52,7 +47,7 @@ pub async fn run(name: &str, mut args: Args, route: Route) -> Result<u8, Failure
         let (queues, refusals) = selection::queues(&page.args, &server).await?;
         out.write_all(page.queues(&queues)?.as_bytes()).map(|()| refusals)?
     } else {
-        let found = selection::jobs(&page, &server, &routes).await?;
+        let found = selection::jobs(&page, &server).await?;
         page.write_jobs(&mut out, &found).map(|()| found.refusals)?
     };
     out.flush()?;

@@ -72,8 +72,7 @@ pub async fn queues(
     Ok((queues, refusals))
 }
 
-/// `routes` are the queues to leave out.
-pub async fn jobs(page: &Page, server: &Server, routes: &[QueueView]) -> Result<Found, Refusal> {
+pub async fn jobs(page: &Page, server: &Server) -> Result<Found, Refusal> {
     let (args, is_openpbs) = (&page.args, !page.is_torque());
     let (selectors, mut refusals) = read_operands(&args.operands);
     let query = JobQuery {
@@ -85,6 +84,7 @@ pub async fn jobs(page: &Page, server: &Server, routes: &[QueueView]) -> Result<
         outlook: args.estimates,
         brief: !(args.lists_attributes() || args.extended || args.is_wide() || args.percent),
     };
+    let routes = &jobs::route_queues(server, args.execution_only).await?;
     let list = async |query: &JobQuery| {
         jobs::list_as(server, query, |job| {
             let is_shown = is_wanted(args, &job) && !jobs::is_in_any(&job, routes);
@@ -94,8 +94,9 @@ pub async fn jobs(page: &Page, server: &Server, routes: &[QueueView]) -> Result<
     };
     let (mut jobs, refused) = list(&query).await?;
     refusals.extend(refused);
-    let arrays = if is_openpbs { arrays_of(&jobs, &query.selectors) } else { Vec::new() };
-    if args.elements && !arrays.is_empty() {
+    let arrays =
+        if is_openpbs && args.elements { arrays_of(&jobs, &query.selectors) } else { Vec::new() };
+    if !arrays.is_empty() {
         let query = JobQuery { selectors: arrays, elements: false, ..query.clone() };
         jobs = with_arrays(jobs, list(&query).await?.0);
     }

@@ -259,7 +259,7 @@ impl State {
         }
     }
 
-    fn maximum_of(&self, queue: &PbsQueueSpec) -> ResourceList {
+    pub(super) fn maximum_of(&self, queue: &PbsQueueSpec) -> ResourceList {
         let mut most = self.settings.resources_max.normalised();
         most.extend(
             queue

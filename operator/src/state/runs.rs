@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use pbs_crds::{Placement, Reason, RunStatus};
+use pbs_crds::{PbsQueue, Placement, Reason, RunStatus, attributes::Acl};
 use pbs_protocol::{Launch, Order, RunTerms};
 use pbs_syntax::{
     Cause, Course, IndexSet, NodeName, Outcome, RunId, RunState, Size, Slice, Stop, Usage,
@@ -266,10 +266,8 @@ impl State {
         let usual = queue.and_then(|queue| queue.spec.kill_delay).or(self.settings.kill_delay);
         let longest = usual.unwrap_or(0).max(LONGEST_OWN_KILL_DELAY);
         let kill_delay = job.options.kill_delay.map(|own| own.min(longest)).or(usual);
-        let maxima = queue.map(|queue| &queue.spec.resources_max).into_iter();
-        let most_memory = maxima
-            .chain([&self.settings.resources_max])
-            .find_map(|most| most.normalised().value("mem")?.parse::<Size>().ok());
+        let most_memory =
+            queue.and_then(|queue| self.maximum_of(&queue.spec).value("mem")?.parse::<Size>().ok());
         let terms = Arc::new(RunTerms {
             // Divided as a job's own `mem` is.
             memory_cap: most_memory.map(|most| Size(most.0.div_ceil(status.nodes.len() as u64))),
@@ -281,7 +279,9 @@ impl State {
         });
         let context = job.context(status.index, &self.settings.system_users, &self.guests);
         let acl_groups = queue
-            .filter(|queue| queue.spec.acl_group_enable != Some(false))
+            .filter(|PbsQueue { spec, .. }| {
+                Acl::new(&spec.acl_groups, spec.acl_group_enable).is_in_force()
+            })
             .map(|queue| queue.spec.acl_groups.clone())
             .unwrap_or_default();
         let secret = self.secret.sign(&("tasks", id));

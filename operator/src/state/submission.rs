@@ -6,8 +6,8 @@ use pbs_crds::{
 };
 use pbs_protocol::Submit;
 use pbs_syntax::{
-    Cause, ErrorCode, JobId, JobNumber, JobOptions, Outcome, Refusal, RunId, RunState, Terms,
-    exec_host,
+    Cause, ErrorCode, JobId, JobNumber, JobOptions, Outcome, Refusal, RunId, RunState, Scalar,
+    Terms, exec_host,
 };
 use uuid::Uuid;
 
@@ -127,15 +127,10 @@ impl State {
             }
         };
         let party = applicant.party(&queue);
-        // A value that is there has come with `-V` from another job.
+        // Only now is it known where the job was sent, before any route or `qmove`.
         let asked = options.queue.as_ref().or(self.settings.default_queue.as_ref());
-        match asked
-            .map(|asked| PbsQueue::object_name(asked))
-            .filter(|asked| !is_in || *asked != queue)
-        {
-            Some(route) => options.env.insert("PBS_O_QUEUE".to_owned(), route.as_str().into()),
-            None => options.env.remove("PBS_O_QUEUE"),
-        };
+        let asked = asked.map(|asked| Scalar(PbsQueue::object_name(asked)));
+        options.env.extend(asked.map(|asked| ("PBS_O_QUEUE".to_owned(), asked)));
         let terms = admission::apply_defaults(&mut options, &queue, &defaults)?;
         if self.numbers.next >= self.numbers.reserved_until
             || guest_of.is_some_and(|namespace| !self.ensure_guest(namespace))
