@@ -130,5 +130,7 @@ fn jobs_are_steered_around_reservations_routed_and_held_to_limits() {
     pbs.restart("operator");
     assert_has(&pbs.await_state(&third, 'Q'), "no destination of queue any takes the job");
     pbs.open_gate();
-    assert_has(&pbs.await_state(&third, 'C'), "queue = quick");
+    let shown = pbs.await_state(&third, 'C');
+    assert_has(&shown, "queue = quick");
+    assert_has(&shown, "PBS_O_QUEUE=any");
 }

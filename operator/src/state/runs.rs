@@ -259,6 +259,7 @@ impl State {
         let Some(run) = job.runs.get_mut(&id.attempt) else { return };
         *run = Run { stored_course: 0, ..Run::resumed(run.status.clone()) };
         let status = run.status.clone();
+        let Some(job) = self.jobs.get(&id.job) else { return };
         self.overview.run_launched(job, id, self.instant);
         let Some(terms) = &job.terms else { return };
 
