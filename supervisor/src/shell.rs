@@ -98,7 +98,7 @@ pub(crate) fn command_for(exec: &Exec, task: &Task) -> io::Result<Command> {
             command = login(shell);
             let restore = carry_functions(shell, &task.program, &mut command);
             let (path, mark) = (set_path(shell, commands_dir)?, Mark::of(task).command()?);
-            let line = format!("{path}; {mark}; exec {restore}{words}\n");
+            let line = format!("{path}; {mark}; exec {restore}{words} < /dev/null\n");
             input.write_all_at(line.as_bytes(), 0)?;
             command.stdin(input);
         }

@@ -41,6 +41,9 @@ fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
     let job = pbs.qsub(&format!("-S {here}/relay"), "true");
     assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
 
+    let job = pbs.qsub("", "test -z \"$(cat /dev/stdin)\"");
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+
     let job = pbs.qsub("-l walltime=5", "trap '' TERM; echo > began; sleep 600");
     pbs.await_file("began");
     // On a slow machine the walltime may come first.
