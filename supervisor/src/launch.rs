@@ -9,7 +9,7 @@ use std::{
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::{
-            fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown, lchown},
+            fs::{PermissionsExt, fchown},
             net::UnixListener,
             process::CommandExt,
         },
@@ -28,7 +28,7 @@ use rustix::{
 use crate::{
     Account, Exec, Task, at,
     isolation::Cell,
-    line, link,
+    line, link, scratch,
     shell::{Mark, command_for, set_path},
     sys, tasks, terminal,
 };
@@ -55,23 +55,7 @@ pub(crate) fn stage(task: &Task) -> io::Result<()> {
         give(account, &script_in(&task.directory), text.as_bytes(), 0o500)?;
         Mark::of(task).create(account)?;
     }
-    let scratch = &task.header.scratch;
-    at(scratch, make_scratch(scratch, account.uid))
-}
-
-/// On a shared file system another of the job's nodes may have made it, and may have yet to give it
-/// to the user. Anything else that is there could be someone else's, or a link.
-fn make_scratch(path: &Path, uid: u32) -> io::Result<()> {
-    let is_the_jobs = |found: fs::Metadata| {
-        found.is_dir()
-            && found.mode() & 0o077 == 0
-            && [uid, process::geteuid().as_raw()].contains(&found.uid())
-    };
-    match fs::DirBuilder::new().mode(0o700).create(path) {
-        Ok(()) => lchown(path, Some(uid), None),
-        Err(_) if fs::symlink_metadata(path).is_ok_and(is_the_jobs) => Ok(()),
-        Err(error) => Err(error),
-    }
+    at(&task.header.scratch, scratch::make(&task.header.scratch, account.uid))
 }
 
 pub(crate) fn script_in(directory: &Path) -> PathBuf {
@@ -272,21 +256,4 @@ pub(crate) fn become_user(account: &Account) -> io::Result<()> {
     )?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     Ok(thread::set_thread_res_uid(uid, uid, uid)?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn scratch_is_shared_only_if_it_is_a_private_directory() {
-        let (top, uid) = (tempfile::tempdir().unwrap(), process::geteuid().as_raw());
-        let (scratch, link) = (top.path().join("scratch"), top.path().join("link"));
-        make_scratch(&scratch, uid).unwrap();
-        make_scratch(&scratch, uid).unwrap();
-        std::os::unix::fs::symlink(&scratch, &link).unwrap();
-        assert!(make_scratch(&link, uid).is_err());
-        fs::set_permissions(&scratch, Permissions::from_mode(0o777)).unwrap();
-        assert!(make_scratch(&scratch, uid).is_err());
-    }
 }

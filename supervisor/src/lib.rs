@@ -19,6 +19,7 @@ mod output;
 mod processes;
 pub mod record;
 mod recovery;
+mod scratch;
 mod shell;
 pub mod spawner;
 mod supervise;

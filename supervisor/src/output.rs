@@ -35,7 +35,7 @@ fn locate(file: &OutputFile) -> PathBuf {
     file.resolve(file.path.is_dir())
 }
 
-pub(crate) fn is_on_network(path: &Path) -> bool {
+fn is_on_network(path: &Path) -> bool {
     let nearest = path.ancestors().find_map(|ancestor| rustix::fs::statfs(ancestor).ok());
     nearest.is_some_and(|found| {
         NETWORK_FILE_SYSTEMS.iter().any(|(_, magic)| *magic == found.f_type as u32)

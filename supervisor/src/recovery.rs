@@ -78,7 +78,10 @@ fn kill_leftovers(directory: &Path, header: &Header) {
     while kill_members() {
         thread::sleep(Duration::from_millis(20));
     }
-    let _ = (cell.remove(), crate::remove_users_tree(&header.scratch));
+    let _ = cell.remove();
+    crate::scratch::release(&header.scratch, &header.slice.node, || {
+        _ = crate::remove_users_tree(&header.scratch)
+    });
 }
 
 /// Ends all the runs recorded below `runs`, for taking a node apart. No agent may be running.

@@ -21,6 +21,7 @@ use crate::{
     output,
     processes::Traffic,
     record::Record,
+    scratch,
     tasks::{PEERS_FILE, SECRET_VARIABLE, door::Door},
     watch::Watch,
 };
@@ -65,21 +66,21 @@ fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
     let mut outcome = is_known
         .then(|| supervisor.run_between_hooks().unwrap_or_else(|error| not_started(&error)));
     let _ = cell.remove();
-    let scratch = &task.header.scratch;
-    // Where the nodes share it, the script may still be saving its work from there.
-    let is_first_nodes = task.program.exec.is_none() && output::is_on_network(scratch);
-    if !is_first_nodes && fs::remove_dir(scratch).is_err() {
-        let status = supervisor.family.run_aside(REMOVAL_TIMEOUT, false, None, || {
-            i32::from(crate::remove_users_tree(scratch).is_err())
-        });
+    let (path, node) = (&task.header.scratch, &task.header.slice.node);
+    scratch::release(path, node, || {
+        let remove = || i32::from(crate::remove_users_tree(path).is_err());
+        let is_gone = fs::remove_dir(path).is_ok()
+            || supervisor
+                .family
+                .run_aside(REMOVAL_TIMEOUT, false, None, remove)
+                .is_some_and(|status| status.success());
         // For a run that did not start, a message would count against the node.
-        if !status.is_some_and(|status| status.success())
-            && let Some(outcome) = outcome.as_mut().filter(|it| it.cause != Cause::NotStarted)
+        if let Some(outcome) =
+            outcome.as_mut().filter(|it| !is_gone && it.cause != Cause::NotStarted)
         {
-            let (scratch, node) = (scratch.display(), &task.header.slice.node);
-            outcome.add_note(&format!("{scratch} on {node} could not be removed"));
+            outcome.add_note(&format!("{} on {node} could not be removed", path.display()));
         }
-    }
+    });
     match outcome {
         Some(outcome) => supervisor.hand_over(outcome),
         None => fs::remove_dir_all(&task.directory).map(|()| None),
@@ -185,6 +186,10 @@ impl<'a> Supervisor<'a> {
                 &line(&peers),
                 0o400,
             )?;
+        }
+        if peers.len() > 1 && program.exec.is_some() {
+            let header = &self.task.header;
+            at(&header.scratch, scratch::claim(&header.scratch, &header.slice.node))?;
         }
         // Recorded first: whoever finds this run without its supervisor must not take it for unstarted.
         let running = |session| RunState::Running {
