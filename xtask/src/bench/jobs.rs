@@ -138,7 +138,8 @@ fn arrays(sheet: &Sheet, ours: &System, slurm: &System) {
 
 fn separate_jobs(sheet: &Sheet, ours: &System, slurm: &System) -> Result<()> {
     let (count, name) = (sheet.size(JOBS), "Separate jobs, submit to end");
-    if !sheet.wants(name) {
+    let pruning = format!("{name}, with pruning");
+    if !sheet.wants(&pruning) {
         return Ok(());
     }
     let rate =
@@ -156,11 +157,13 @@ fn separate_jobs(sheet: &Sheet, ours: &System, slurm: &System) -> Result<()> {
         &[("socket, nothing to prune", &|| rate(ours, count)), ("bare API writes", &bare)],
     );
 
+    // There is a job to copy even if the measure above was left out.
+    rate(ours, 1)?;
+    cluster::choose_original("Succeeded")?;
     cluster::copy_jobs(FIRST_COPY, sheet.size(FINISHED_JOBS_KEPT), "")?;
     cluster::await_quiet()?;
-    let name = format!("{name}, with pruning");
     sheet.compare(
-        &name,
+        &pruning,
         A_SECOND,
         &[
             ("socket", &|| rate(ours, count)),

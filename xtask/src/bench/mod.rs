@@ -59,7 +59,6 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     /// Latencies and rates, beside Slurm, HyperQueue and xargs
-    #[value(alias = "slurm")]
     Jobs,
     /// Commands over 1,000 and 10,000 waiting jobs, beside Slurm and bare API writes
     Queue,

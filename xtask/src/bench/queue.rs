@@ -21,6 +21,7 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
     // So that a job that is released stays where it is.
     sh("qstop batch")?;
     manifests(sheet, &place, count);
+    cluster::await_quiet()?;
 
     let hold = |system| submissions(system, &place, count.div_ceil(5));
     sheet.compare(
@@ -36,7 +37,8 @@ pub fn measure(sheet: &Sheet, ours: &System) -> Result<()> {
     for size in [count, 10 * count] {
         cluster::copy_jobs(FIRST_COPY + present, size - present, "")?;
         present = size;
-        if ["qstat", "qstat -f"].iter().any(|name| sheet.wants(&format!("{name} over {size}"))) {
+        if ["qstat", "qstat -f"].iter().any(|name| sheet.wants(&format!("{name} over {size} jobs")))
+        {
             let missing = size - slurm.sh("squeue --noheader")?.lines().count();
             let job = place.path().join("job");
             slurm
