@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Sandbox, assert_has};
 
+const BALLAST: &str = "kubectl get pods --namespace kube-pbs -l app.kubernetes.io/component=ballast -o jsonpath='[{.items[*].metadata.name}]'";
 const SPIN: &str = "while :; do :; done";
 
 fn start(nodes: &str) -> Sandbox {
@@ -157,20 +158,25 @@ fn pods_and_jobs_wait_for_each_other() {
 #[ignore = "needs root and cgroup v1"]
 fn ballast_lingers_for_a_stream_of_jobs_and_keeps_to_its_floor() {
     let pbs = start("1");
-    let ballast = "kubectl get pods --namespace kube-pbs -l app.kubernetes.io/component=ballast -o jsonpath='[{.items[*].metadata.name}]'";
     let job = "qsub -z -W block=true -j oe -o /dev/null -- true";
-    let first = pbs.sh(&format!("{job}; {ballast}"));
-    assert_eq!(pbs.sh(&format!("for job in $(seq 20); do {job}; done; {ballast}")), first);
-    pbs.until(ballast, "[]");
+    let first = pbs.sh(&format!("{job}; {BALLAST}"));
+    assert_eq!(pbs.sh(&format!("for job in $(seq 20); do {job}; done; {BALLAST}")), first);
+    pbs.until(BALLAST, "[]");
     pbs.patch("pbsserver/pbs", json!({"nodeTemplates": [{"name": "floor", "minCores": 1}]}));
-    pbs.until(ballast, "[kube-pbs-ballast");
+    pbs.until(BALLAST, "[kube-pbs-ballast");
 }
 
 #[test]
 #[ignore = "needs root and cgroup v1"]
 fn a_busy_pod_stays_off_a_jobs_core() {
     let pbs = start("1");
+    // With a core reserved, just one is left to request, and ballast needs all of it.
+    pbs.sh("kubectl set resources --namespace kube-pbs deployment,daemonset --all --requests=cpu=0
+            kubectl rollout status --namespace kube-pbs deployment/kube-pbs-operator
+            kubectl rollout status --namespace kube-pbs daemonset/kube-pbs-agent");
     fence_holds_on(&pbs, "n1", "NarrowedPods");
+    // The next job must claim ballast of its own, under the new policy.
+    pbs.until(BALLAST, "[]");
     static_cpu_manager_is_followed_on(&pbs, "n1", "0");
 }
 
