@@ -125,12 +125,15 @@ impl Host {
             .flat_map(|slice| slice.gpus.iter().map(|gpu| format!("{}-gpu{gpu}\n", slice.node)))
             .collect();
         let gpu_file = (!gpus.is_empty()).then(|| (PathBuf::from(&env["PBS_GPUFILE"]), gpus));
+        let nodes = terms.slices.iter().map(|slice| &slice.node);
+        let peers =
+            (terms.slices.len() > 1).then(|| pbs_supervisor::tasks::blank_peers(directory, nodes));
         Ok(Program {
             start_directory: options
                 .init_dir
                 .as_ref()
                 .map_or(default_start.clone(), |directory| work_dir.join(directory)),
-            files: [(node_file, ranks)].into_iter().chain(gpu_file).collect(),
+            files: [(node_file, ranks)].into_iter().chain(gpu_file).chain(peers).collect(),
             umask: job.umask,
             is_rerun: job.is_rerun,
             limits: terms.limits.clone(),

@@ -179,17 +179,20 @@ impl<'a> Supervisor<'a> {
                 (None, None) => self.family.wait(None),
             };
         };
-        if !peers.is_empty() {
-            launch::give(
-                &program.account,
-                &self.task.directory.join(PEERS_FILE),
-                &line(&peers),
-                0o400,
+        if peers.len() > 1 {
+            // Into room that was set aside, since the script may be running on its node already.
+            let path = self.task.directory.join(PEERS_FILE);
+            at(
+                &path,
+                fs::File::options()
+                    .write(true)
+                    .open(&path)
+                    .and_then(|mut file| file.write_all(&line(&peers))),
             )?;
-        }
-        if peers.len() > 1 && program.exec.is_some() {
-            let header = &self.task.header;
-            at(&header.scratch, scratch::claim(&header.scratch, &header.slice.node))?;
+            if program.exec.is_some() {
+                let header = &self.task.header;
+                at(&header.scratch, scratch::claim(&header.scratch, &header.slice.node))?;
+            }
         }
         // Recorded first: whoever finds this run without its supervisor must not take it for unstarted.
         let running = |session| RunState::Running {

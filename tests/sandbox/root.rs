@@ -186,3 +186,24 @@ fn endless_output_ends_its_job_before_the_nodes_disk_is_full() {
     assert!(free.trim().parse::<u32>().unwrap() > 20, "{free}");
     assert!(said.ends_with("on\nlast"), "{said}");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_node_that_has_prepared_starts_though_its_disk_fills() {
+    let mut command = Command::new("unshare");
+    command.args(["--mount", BINARY]);
+    let pbs = Sandbox::start_with(command, &[]);
+    let inside = "nsenter --mount --target $(cat $KUBE_PBS_SANDBOX/private/n2.pid)";
+    let (disk, here) = ("$KUBE_PBS_SANDBOX/n2/runs", pbs.directory.path().display());
+    pbs.sh(&format!("{inside} mount -t tmpfs -o size=1m,mode=711 small {disk}"));
+    pbs.write("wait", format!("#!/bin/sh\nuntil [ -e {here}/gate ]; do sleep 0.1; done\n"));
+    pbs.sh("chmod 700 wait");
+    let job = pbs.qsub(&format!("-l nodes=n1+n2,prologue={here}/wait"), "pbsdsh -u true");
+    pbs.until(&format!("{inside} find {disk} -name peers -size +0"), "peers");
+    pbs.refuses(&format!("{inside} cp /dev/zero {disk}/filler"), 1, "filler");
+    pbs.open_gate();
+    let shown = pbs.await_state(&job, 'C');
+    pbs.sh(&format!("{inside} umount --lazy {disk}"));
+    assert_has(&shown, "exit_status = 0");
+    assert_has(&shown, "start_count = 1");
+}

@@ -11,7 +11,7 @@ use std::{
     collections::BTreeMap,
     io::{self, Read, Write},
     net::SocketAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use pbs_syntax::NodeName;
@@ -27,6 +27,16 @@ const LARGEST_FRAME: usize = 4 << 20;
 const CHUNK: usize = 128 << 10;
 
 pub type Peers = Vec<(NodeName, SocketAddr)>;
+
+/// The file of these nodes' [`Peers`] as it is until their addresses are known: blanks that take the room.
+pub fn blank_peers<'a>(
+    directory: &Path,
+    nodes: impl Iterator<Item = &'a NodeName>,
+) -> (PathBuf, String) {
+    const LONGEST_ADDRESS_AND_PUNCTUATION: usize = 72;
+    let length = nodes.map(|node| node.as_str().len() + LONGEST_ADDRESS_AND_PUNCTUATION).sum();
+    (directory.join(PEERS_FILE), " ".repeat(length))
+}
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Spawn {
