@@ -67,7 +67,9 @@ pub fn run(options: &Options) -> Result<()> {
         (Some(binary), _) => binary.canonicalize().context("cannot find the binary")?,
         (None, Some(safeguard)) => safeguard.build_without()?,
         (None, None) => {
-            shell::run(&mut cargo(&["build", "--workspace"])).and(shell::binary("debug"))?
+            // Building every program would replace this one, which must be run again.
+            let mut build = cargo(&["build", "--workspace", "--bin", "kube-pbs"]);
+            shell::run(&mut build).and(shell::binary("debug"))?
         }
     };
     // Whatever must be downloaded is, while there is a network.
