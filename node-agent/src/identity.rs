@@ -1,5 +1,6 @@
 //! Which account a job runs as on this node, and whether it may.
 
+use pbs_crds::attributes::Acl;
 use pbs_protocol::{JobContext, RunAs};
 use pbs_supervisor::Account;
 use pbs_syntax::{NodeName, Outcome};
@@ -92,42 +93,12 @@ impl Host {
                 Err(error) => return Err(decline(error)),
             }
         }
-        admits(acl, &own).then_some(()).ok_or_else(|| {
+        Acl::new(acl, None).admits_member(&own).then_some(()).ok_or_else(|| {
             refuse(format!(
                 "group ACL rejected {}: the queue's groups are {}; pick another queue",
                 account.name,
                 acl.join(", ")
             ))
         })
-    }
-}
-
-/// As in any access list, `-name` beats every grant, and a list of only those admits everyone else.
-fn admits(acl: &[String], own: &[&str]) -> bool {
-    let refused = || acl.iter().filter_map(|entry| entry.strip_prefix('-'));
-    let is_granted = acl.iter().any(|entry| entry == "+" || own.contains(&entry.as_str()));
-    !refused().any(|group| own.contains(&group)) && (is_granted || refused().count() == acl.len())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_refused_group_keeps_out_its_members_and_nobody_else() {
-        for (acl, own, is_admitted) in [
-            ("", "", true),
-            ("y", "", false),
-            ("-x", "", true),
-            ("-x", "x", false),
-            ("-x y", "y", true),
-            ("-x y", "x y", false),
-            ("-x y", "", false),
-            ("-x +", "", true),
-        ] {
-            let entries: Vec<_> = acl.split_whitespace().map(str::to_owned).collect();
-            let groups: Vec<_> = own.split_whitespace().collect();
-            assert_eq!(admits(&entries, &groups), is_admitted, "{acl} for {own}");
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! Whom Torque's access lists admit: `[-]user[@host]`, `[-]host`, and `+` for everyone.
+//! Whom Torque's access lists admit: `[-]user[@host]`, `[-]host`, `[-]group`, and `+` for everyone.
 
 /// An access list and its switch.
 #[derive(Clone, Copy)]
@@ -45,6 +45,11 @@ impl<'a> Acl<'a> {
         self.admits(|pattern, is_refusal| {
             host.is_some_and(|host| covers(pattern, host, is_refusal))
         })
+    }
+
+    /// `groups` are those that the user is in.
+    pub fn admits_member(self, groups: &[&str]) -> bool {
+        self.admits(|group, _| groups.contains(&group))
     }
 
     fn admits(self, matches: impl Fn(&str, bool) -> bool) -> bool {

@@ -150,6 +150,24 @@ fn entries_with_hosts_grant_no_more_than_they_say() {
 }
 
 #[test]
+fn a_refused_group_keeps_out_its_members_and_nobody_else() {
+    for (acl, own, is_admitted) in [
+        ("", "", true),
+        ("y", "", false),
+        ("-x", "", true),
+        ("-x", "x", false),
+        ("-x y", "y", true),
+        ("-x y", "x y", false),
+        ("-x y", "", false),
+        ("-x +", "", true),
+    ] {
+        let entries: Vec<_> = acl.split_whitespace().map(str::to_owned).collect();
+        let groups: Vec<_> = own.split_whitespace().collect();
+        assert_eq!(Acl::new(&entries, None).admits_member(&groups), is_admitted, "{acl} for {own}");
+    }
+}
+
+#[test]
 fn what_is_printed_changes_nothing_and_rebuilds_the_spec() {
     let queue = json!({
         "enabled": true, "started": false, "priority": 0, "aclUsers": ["ann", "-bob"],
