@@ -23,7 +23,7 @@ use pbs_syntax::{Cause, Outcome, RunId};
 use tokio::sync::Notify;
 use tonic::metadata::MetadataMap;
 
-use crate::operator::{Operator, chain};
+use crate::operator::Operator;
 
 pub const DIRECTORY: &str = "accounting";
 /// A file is sent in one message, and those are limited to 4 MiB.
@@ -179,7 +179,9 @@ impl Outbox {
             Ok(AgentsClient::new(channel).account(request).await?.into_inner())
         };
         loop {
-            if let Err(cause) = self.drain(send).await.map_err(|error| chain(error.as_ref())) {
+            if let Err(cause) =
+                self.drain(send).await.map_err(|error| pbs_protocol::causes(error.as_ref()))
+            {
                 tracing::warn!(cause, "accounting records wait on this node");
                 let mut unsynced = self.files().oldest();
                 // Asking with an empty batch spares the operator every node's full one.

@@ -135,7 +135,7 @@ impl Agent {
         let (mut last_contact, mut last_error) = (Instant::now(), String::new());
         while last_contact.elapsed() < STRANDED_AFTER {
             let Err(error) = self.session(ready_port, &mut last_contact).await;
-            let error = crate::operator::chain(error.as_ref());
+            let error = pbs_protocol::causes(error.as_ref());
             if error != std::mem::replace(&mut last_error, error.clone()) {
                 tracing::warn!(error, "no connection to the operator");
             }

@@ -14,7 +14,7 @@ use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME, SubmitHostCredential};
 use pbs_supervisor::{at, line, replace_privately};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::{Settings, operator::chain};
+use crate::Settings;
 
 /// How long a host may be off before it has to be added again. The API server may allow less.
 const LIFE: Duration = Duration::from_secs(90 * 24 * 3600);
@@ -63,7 +63,7 @@ impl CredentialFile {
                 Ok(life) => interval.min(life / 4),
                 Err(error) => {
                     tracing::warn!(
-                        error = chain(error.as_ref()),
+                        error = pbs_protocol::causes(error.as_ref()),
                         "cannot renew the credential; if it was revoked or has run out, add this host again"
                     );
                     RETRY

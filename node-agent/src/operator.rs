@@ -118,9 +118,3 @@ impl Operator {
         Ok((reports, orders))
     }
 }
-
-/// An error with its causes, on one line.
-pub fn chain(error: &dyn Error) -> String {
-    let causes = std::iter::successors(Some(error), |error| (*error).source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-}

@@ -23,7 +23,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tonic::{Status, body::Body};
 use tower::ServiceExt;
 
-use crate::{accounts::LookupError, host::Host, operator::chain};
+use crate::{accounts::LookupError, host::Host};
 
 /// Callers beyond these are hung up on, and try again. The rest of the agent's descriptors, which
 /// may be as few as 1,024, are for the jobs.
@@ -143,7 +143,7 @@ async fn pass_on(
         .channel()
         .ok_or_else(|| Status::unavailable("the node agent has not reached the operator"))?;
     tokio::select! {
-        response = channel.oneshot(request) => response.map_err(|error| Status::unavailable(chain(&error))),
+        response = channel.oneshot(request) => response.map_err(|error| Status::unavailable(pbs_protocol::causes(&error))),
         () = host.operator.reconnected() => Err(Status::unavailable("the operator has changed")),
     }
 }

@@ -5,9 +5,7 @@ use std::{convert::Infallible, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Du
 
 use pbs_protocol::{CREDENTIAL_FILE, Order, Question, Report, SUBMIT_HOST_STATE_DIR};
 
-use crate::{
-    Error, Places, Settings, credential::CredentialFile, host::Host, operator::chain, socket,
-};
+use crate::{Error, Places, Settings, credential::CredentialFile, host::Host, socket};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -62,7 +60,7 @@ async fn stay_attached(host: &Arc<Host>) -> Infallible {
     let mut last_error = String::new();
     loop {
         let Err(error) = session(host).await;
-        let error = chain(error.as_ref());
+        let error = pbs_protocol::causes(error.as_ref());
         if error != std::mem::replace(&mut last_error, error.clone()) {
             tracing::warn!(error, "no connection to the operator");
         }

@@ -83,3 +83,9 @@ pub const COMMANDS_PATH: &str = "/pbs.Commands/";
 pub const CALLER_HEADER: &str = "pbs-caller";
 /// The header in which it names that user's primary group.
 pub const GROUP_HEADER: &str = "pbs-group";
+
+/// An error with its causes, on one line, as it goes into a status or a log.
+pub fn causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| (*error).source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -228,7 +228,7 @@ mod tests {
             ("postgres://pbs:hunter2@db/a?sslrootcert=/x", "sslrootcert"),
         ] {
             let error = Address::read(url, None).err().unwrap();
-            let error = super::super::database::causes(error.as_ref());
+            let error = pbs_protocol::causes(error.as_ref());
             assert!(error.contains(words) && !error.contains("hunter2"), "{url}: {error}");
         }
     }

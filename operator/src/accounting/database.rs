@@ -2,12 +2,11 @@
 
 use std::{
     collections::HashSet,
-    error::Error,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use pbs_protocol::{Record, RecordQuery};
+use pbs_protocol::{Record, RecordQuery, causes};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::{sync::Mutex, task::AbortHandle};
@@ -94,11 +93,6 @@ enum Link {
     Closed,
     Open(Arc<Client>, AbortHandle),
     Failed(Instant, String),
-}
-
-pub fn causes(error: &dyn Error) -> String {
-    let chain = std::iter::successors(Some(error), |error| (*error).source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 /// As JSON that PostgreSQL takes, whatever users and nodes have put in it.
