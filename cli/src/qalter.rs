@@ -37,6 +37,7 @@ pub async fn run(name: &str, matches: ArgMatches, route: Route) -> Result<u8, Fa
         for path in [&mut options.output_path, &mut options.error_path].into_iter().flatten() {
             start_here(path)?;
         }
+        surroundings::mark_directories(&mut options);
     }
     let indices = match matches.get_one::<String>("range") {
         Some(range) => read_range(range, &mut options)?,

@@ -198,6 +198,9 @@ fn with_surroundings(args: QsubArgs, is_on_cluster: bool) -> Result<JobOptions, 
         .or(options.init_dir.as_deref())
         .or(is_on_cluster.then_some("."));
     options.work_dir = work_dir.map(|path| resolve(path, ErrorCode::BadWorkDir)).transpose()?;
+    if is_on_cluster {
+        surroundings::mark_directories(&mut options);
+    }
 
     surroundings::resolve_start(&mut options)?;
     Ok(options)
@@ -223,4 +226,26 @@ fn object_name(job_name: &str) -> String {
         .collect();
     let name: String = words.join("-").to_ascii_lowercase().chars().take(63).collect();
     if name.is_empty() { "job" } else { name.trim_end_matches('-') }.to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored_output_path(given: &str, is_on_cluster: bool) -> String {
+        let mut args = QsubArgs::default();
+        args.options.work_dir = Some("/".to_owned());
+        args.options.output_path = Some(given.to_owned());
+        with_surroundings(args, is_on_cluster).unwrap().output_path.unwrap()
+    }
+
+    #[test]
+    fn a_directory_for_output_gets_a_final_slash_on_the_cluster() {
+        assert_eq!(stored_output_path("dev", true), "dev/");
+        assert_eq!(stored_output_path("/dev", true), "/dev/");
+        assert_eq!(stored_output_path("/dev", false), "/dev");
+        for given in ["", "/dev/", "/dev/null", "/no/such/place"] {
+            assert_eq!(stored_output_path(given, true), given);
+        }
+    }
 }

@@ -1,10 +1,12 @@
-//! What a job takes from where `qsub` or `qalter` is run: variables, the time zone and the user.
+//! What a job takes from where `qsub` or `qalter` is run: variables, the time zone, directories
+//! and the user.
 
 use std::{
     env,
     ffi::OsString,
     io, mem,
     os::unix::ffi::{OsStrExt, OsStringExt},
+    path::Path,
     process::Command,
 };
 
@@ -79,6 +81,18 @@ pub fn resolve_start(options: &mut JobOptions) -> Result<(), Refusal> {
         date.0 = read_date(&date.0, &Zoned::now())?.to_string();
     }
     Ok(())
+}
+
+/// Ends `-o` and `-e` with a slash where they name a directory, since `qstat` does not look.
+pub fn mark_directories(options: &mut JobOptions) {
+    let work_dir = Path::new(options.work_dir.as_deref().unwrap_or_default());
+    for path in [&mut options.output_path, &mut options.error_path].into_iter().flatten() {
+        // Variables, the home directory and hosts are the node's to work out.
+        let is_literal = !path.is_empty() && !path.contains(['$', '~', ':']);
+        if is_literal && !path.ends_with('/') && work_dir.join(path.as_str()).is_dir() {
+            path.push('/');
+        }
+    }
 }
 
 /// Asks the host, since a static binary cannot load its name services.

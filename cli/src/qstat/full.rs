@@ -211,9 +211,8 @@ fn path(job: &JobView, host: &str, stream: Stream) -> Option<String> {
     let home = if job.owner == "guest" { "" } else { "$HOME" };
     let directory = options.work_dir.as_deref().unwrap_or(home);
     let file = options.output_file(stream, job.id, directory.as_ref(), None).ok()?;
-    // The default path ends in a slash, so most jobs cost no look at a file system.
-    let ends_in_slash = file.path.as_os_str().as_encoded_bytes().ends_with(b"/");
-    Some(format!("{host}:{}", file.resolve(ends_in_slash || file.path.is_dir()).display()))
+    // Only a final slash marks a directory here: one user's dead mount must not hang every list.
+    Some(format!("{host}:{}", file.resolve(false).display()))
 }
 
 fn gpus(job: &JobView) -> Vec<String> {

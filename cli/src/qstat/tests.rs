@@ -102,6 +102,16 @@ fn a_long_list_of_hosts_is_broken_between_them() {
 }
 
 #[test]
+fn an_output_path_is_shown_without_a_look_at_it() {
+    for (given, shown) in [("/dev", "/dev"), ("/dev/", "/dev/sim.o101")] {
+        let mut job = samples::jobs().remove(0);
+        job.options.output_path = Some(given.to_owned());
+        let text = output(Torque, "-f -1", &[job]);
+        assert!(text.contains(&format!("Output_Path = login1:{shown}\n")), "{text}");
+    }
+}
+
+#[test]
 fn options_that_exclude_one_another_are_refused() {
     for options in
         ["-a -r", "-i -q", "-a -f", "-Q -B", "-Q -x", "-1", "-C", "--xml -w", "-F json -D ,"]
