@@ -39,6 +39,10 @@ fn with_no_database_the_kept_jobs_are_reported() {
     let shown = jobs.iter().map(|job| json!([job["jobs"], job["cores"], job["exit_status"]]));
     assert_eq!(shown.collect::<Value>(), json!([[1, 4, 3], [5, 1, 1], [1, 1, 0]]));
     assert_eq!(jobs[0]["requested_memory"], 1 << 30);
+    let guest = jobs[2]["user"].as_str().unwrap();
+    for (users, count) in [(guest, 1), ("guest", 1), ("guest/elsewhere", 0)] {
+        assert_eq!(report(&pbs, &format!("--jobs -u {users}")).len(), count, "{users}");
+    }
     let all = report(&pbs, "--since 1h").pop().unwrap();
     assert_eq!((&all["jobs"], &all["failed"]), (&json!(7), &json!(2)));
     assert_eq!(report(&pbs, "--jobs --until 1h").len(), 0);

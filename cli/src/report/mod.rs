@@ -36,7 +36,7 @@ pub struct Args {
     /// Only jobs that ended before TIME
     #[arg(long, value_name = "TIME", value_parser = read_time)]
     until: Option<Timestamp>,
-    /// Only the jobs of these users
+    /// Only the jobs of these users; guest/NAMESPACE is one guest, and guest all of them
     #[arg(short, long, value_delimiter = ',')]
     user: Vec<String>,
     /// Only jobs charged to this account; may be repeated
@@ -85,6 +85,11 @@ fn user_of(head: &Head) -> String {
     head.guest_of.as_ref().map_or_else(|| head.owner.clone(), guest)
 }
 
+/// The server knows all guests as one owner.
+fn owner_of(user: &str) -> &str {
+    user.split_once('/').map_or(user, |(owner, _)| owner)
+}
+
 /// Hands each record to `take` a page at a time, since there may be millions.
 pub async fn read_records(
     server: &Server,
@@ -107,6 +112,12 @@ pub async fn read_records(
 }
 
 impl Args {
+    fn wants_user(&self, head: &Head) -> bool {
+        self.user.is_empty()
+            || self.user.contains(&head.owner)
+            || self.user.contains(&user_of(head))
+    }
+
     async fn read(
         &self,
         route: Route,
@@ -116,7 +127,7 @@ impl Args {
         let query = RecordQuery {
             since,
             until,
-            owners: self.user.clone(),
+            owners: self.user.iter().map(|user| owner_of(user).to_owned()).collect(),
             only_kept,
             ..RecordQuery::default()
         };
@@ -127,7 +138,9 @@ impl Args {
         };
         read_records(&route.server().await?, &query, |record| {
             let Head { account, queue, .. } = &record.head;
-            let is_wanted = is_among(&self.account, account) && is_among(&queues, queue);
+            let is_wanted = self.wants_user(&record.head)
+                && is_among(&self.account, account)
+                && is_among(&queues, queue);
             if is_wanted { take(&record) } else { Ok(()) }
         })
         .await
