@@ -19,7 +19,9 @@ use pbs_syntax::{
 use uuid::Uuid;
 
 use crate::{
-    Failure, dialect, finish,
+    Failure,
+    attributes::one_line,
+    dialect, finish,
     server::{Route, Server},
     surroundings,
 };
@@ -213,7 +215,7 @@ fn manifest(options: JobOptions, warnings: &[String]) -> Result<String, Failure>
     let yaml = pbs_crds::to_yaml(&job).map_err(|error| bad_input(error.to_string()))?;
     Ok(warnings
         .iter()
-        .map(|warning| format!("# warning: {}\n", warning.replace(char::is_control, " ")))
+        .map(|warning| format!("# warning: {}\n", one_line(warning)))
         .chain([yaml])
         .collect())
 }

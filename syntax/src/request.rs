@@ -66,7 +66,8 @@ impl Request {
         self.total(|_| 1)
     }
 
-    pub(crate) fn total(&self, amount: impl Fn(&Chunk) -> u64) -> u64 {
+    /// An amount of each chunk, added up over the whole job.
+    pub fn total(&self, amount: impl Fn(&Chunk) -> u64) -> u64 {
         let each = self.chunks.iter().map(|chunk| amount(chunk).saturating_mul(chunk.count.into()));
         each.fold(0, u64::saturating_add)
     }

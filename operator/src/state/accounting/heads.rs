@@ -12,11 +12,7 @@ use crate::state::job::Job;
 pub fn of_job(job: &Job) -> Head {
     let (options, id) = (&*job.options, job.id());
     let request = job.terms.as_ref().map(|terms| &terms.request);
-    let total = |amount: fn(&Chunk) -> u64| {
-        let chunks = request.iter().flat_map(|request| &request.chunks);
-        let each = chunks.map(|chunk| amount(chunk).saturating_mul(chunk.count.into()));
-        each.fold(0, u64::saturating_add)
-    };
+    let total = |amount: fn(&Chunk) -> u64| request.map_or(0, |request| request.total(amount));
     // Each element of an array gets a copy, and a refused job's texts may be of any length.
     let short = |text: &Option<String>| text.as_deref().map(abridged);
     let mut resources = options.resources.clone();
