@@ -42,10 +42,10 @@ pub async fn run(name: &str, mut args: Args, route: Route) -> Result<u8, Failure
     let page = Page { args, site: Site::ask(&server, chosen).await?, now: OnceCell::new() };
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let refusals = if page.args.server {
-        out.write_all(page.server()?.as_bytes()).map(|()| Vec::new())?
+        page.write_server(&mut out).map(|()| Vec::new())?
     } else if page.args.limits || page.args.queues {
         let (queues, refusals) = selection::queues(&page.args, &server).await?;
-        out.write_all(page.queues(&queues)?.as_bytes()).map(|()| refusals)?
+        page.write_queues(&mut out, &queues).map(|()| refusals)?
     } else {
         let found = selection::jobs(&page, &server).await?;
         page.write_jobs(&mut out, &found).map(|()| found.refusals)?
@@ -123,16 +123,6 @@ impl Page {
             Some(Format::Json) => attributes::write_json(out, kind, texts, &self.site, self.now()),
             _ => texts.try_for_each(|text| out.write_all(text.as_ref().as_bytes())),
         }
-    }
-
-    fn attributes(
-        &self,
-        kind: Kind,
-        objects: impl Iterator<Item = Attributes>,
-    ) -> io::Result<String> {
-        let mut text = Vec::new();
-        self.write_objects(&mut text, kind, objects.map(|object| self.object(&object)))?;
-        String::from_utf8(text).map_err(io::Error::other)
     }
 
     /// In the unit of `-G` or `-M`, rounded up.

@@ -1,6 +1,6 @@
 //! The views of queues and of the server.
 
-use std::{fmt::Write, io};
+use std::{fmt::Write, io, iter};
 
 use pbs_crds::{JobCounts, attributes};
 use pbs_protocol::{QueueView, ServerView};
@@ -55,36 +55,39 @@ impl Page {
         list
     }
 
-    pub(super) fn server(&self) -> io::Result<String> {
+    pub(super) fn write_server(&self, out: &mut impl io::Write) -> io::Result<()> {
         let (name, ServerView { spec, jobs, version, .. }) =
             (self.site.name.as_str(), &self.site.view);
         if self.args.lists_attributes() {
             let settings = attributes::list_server(spec, &self.counted(jobs), version);
-            return self.attributes(
-                Kind::Server,
-                [self.settings(Kind::Server, name, settings)].into_iter(),
-            );
+            let text = self.object(&self.settings(Kind::Server, name, settings));
+            return self.write_objects(out, Kind::Server, iter::once(text));
         }
         let (limit, total) = (spec.caps.max_running.unwrap_or(0), self.total(jobs));
         let start = format!("{name:16.16} {limit:>5} {total:>5} {}", states(jobs));
         let state = if spec.scheduling { "Active" } else { "Idle" };
-        Ok(match self.is_torque() {
-            true => format!("{TORQUE_SERVER}{start} {:>5} {state:10}\n", jobs.completed),
-            false => format!("{OPENPBS_SERVER}{start} {state}\n"),
-        })
+        match self.is_torque() {
+            true => writeln!(out, "{TORQUE_SERVER}{start} {:>5} {state:10}", jobs.completed),
+            false => writeln!(out, "{OPENPBS_SERVER}{start} {state}"),
+        }
     }
 
-    pub(super) fn queues(&self, queues: &[QueueView]) -> io::Result<String> {
+    pub(super) fn write_queues(
+        &self,
+        out: &mut impl io::Write,
+        queues: &[QueueView],
+    ) -> io::Result<()> {
         let list = |QueueView { name, spec, jobs }: &QueueView| {
-            self.settings(Kind::Queue, name, attributes::list_queue(spec, &self.counted(jobs)))
+            let settings = attributes::list_queue(spec, &self.counted(jobs));
+            self.object(&self.settings(Kind::Queue, name, settings))
         };
         match queues {
             _ if self.args.lists_attributes() => {
-                self.attributes(Kind::Queue, queues.iter().map(list))
+                self.write_objects(out, Kind::Queue, queues.iter().map(list))
             }
-            [] => Ok(String::new()),
-            _ if self.args.limits => Ok(self.limits(queues)),
-            _ => Ok(self.counts(queues)),
+            [] => Ok(()),
+            _ if self.args.limits => out.write_all(self.limits(queues).as_bytes()),
+            _ => out.write_all(self.counts(queues).as_bytes()),
         }
     }
 

@@ -30,17 +30,20 @@ fn output(dialect: Dialect, options: &str, jobs: &[JobView]) -> String {
     let site = Site::new(samples::server(), Some(dialect));
     let page = Page { args: args(options), site, now: samples::now().into() };
     page.args.check().unwrap();
+    let mut text = Vec::new();
     match &page.args {
-        Args { server: true, .. } => page.server(),
-        Args { limits: true, .. } | Args { queues: true, .. } => page.queues(&queues()),
+        Args { server: true, .. } => page.write_server(&mut text),
+        Args { limits: true, .. } | Args { queues: true, .. } => {
+            page.write_queues(&mut text, &queues())
+        }
         _ => {
             let jobs = jobs.iter().map(|job| Shown::new(job, page.job(job))).collect();
             let found = Found { selectors: vec![Selector::All], jobs, refusals: Vec::new() };
-            let mut text = Vec::new();
-            page.write_jobs(&mut text, &found).map(|()| String::from_utf8(text).unwrap())
+            page.write_jobs(&mut text, &found)
         }
     }
-    .unwrap()
+    .unwrap();
+    String::from_utf8(text).unwrap()
 }
 
 fn transcript(dialect: Dialect, calls: &[&str], jobs: &[JobView]) -> String {
