@@ -39,6 +39,7 @@ pub async fn run(name: &str, mut args: Args, route: Route) -> Result<u8, Failure
         _ => dialect::chosen()?,
     };
     let server = route.server().await?;
+    // The dialect comes first: it decides which jobs to ask for, and how each is worded as it arrives.
     let page = Page { args, site: Site::ask(&server, chosen).await?, now: OnceCell::new() };
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let refusals = if page.args.server {
