@@ -37,6 +37,26 @@ fn an_array_keeps_to_its_limit_and_remembers_every_outcome() {
         .qsub(&format!("-t {}", array["failed"].as_str().unwrap()), "echo $PBS_ARRAYID >> again");
     pbs.await_state(&again, 'C');
     assert_eq!(pbs.sh("sort -n again"), pbs.sh("seq 1 2 49"));
+
+    only_elements_that_run_again_keep_their_output(&pbs);
+}
+
+/// Element 1 is requeued while it runs, 2 is rerun after its end, and only then does 3 start.
+fn only_elements_that_run_again_keep_their_output(pbs: &Sandbox) {
+    pbs.sh("for index in 1 2 3; do echo old > out-$index; done; touch leave-2 leave-3");
+    let array = pbs.qsub(
+        "-h -t 1-3 -o out",
+        "echo new; echo >> starts-$PBS_ARRAYID; until [ -e leave-$PBS_ARRAYID ]; do sleep 0.1; done",
+    );
+    pbs.sh(&format!("qrls -t 1-2 '{array}[]'"));
+    pbs.await_file("starts-1");
+    pbs.await_state(&format!("{array}[2]"), 'C');
+    pbs.sh(&format!("qrerun '{array}[1]' '{array}[2]'"));
+    pbs.await_lines("starts-1", 2);
+    pbs.sh(&format!("touch leave-1; qrls '{array}[]'"));
+    pbs.await_state(&array, 'C');
+    let outputs = ["out-1", "out-2", "out-3"].map(|file| pbs.read(file));
+    assert_eq!(outputs, ["new\nnew", "new\nnew", "new"]);
 }
 
 #[test]
