@@ -2,7 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader},
-    process::{Command, Stdio},
+    process::{Command, Output, Stdio},
 };
 
 use serde_json::{Value, json};
@@ -85,7 +85,7 @@ fn a_job_gets_torques_environment() {
 }
 
 #[test]
-fn logs_follow_a_job_to_its_end() {
+fn logs_wait_for_a_job_and_follow_it_to_its_end() {
     let pbs = Sandbox::start();
     let job = pbs.qsub("", &format!("echo first; {UNTIL_GATE}; seq 300000"));
     let mut follower =
@@ -95,6 +95,24 @@ fn logs_follow_a_job_to_its_end() {
     pbs.open_gate();
     assert!(lines.eq((1..=300_000).map(|number| number.to_string())));
     assert!(follower.wait().unwrap().success());
+
+    // It waits only seconds for a name that the server does not know, so a stall costs another try.
+    let followed = ["first", "second", "third"]
+        .into_iter()
+        .map(|name| follow_from_before_it_is_applied(&pbs, name))
+        .find(|followed| followed.status.code() != Some(153))
+        .expect("it did not wait for the job to reach the server");
+    assert!(followed.status.success() && followed.stdout == b"at last\n", "{followed:?}");
+}
+
+/// The job is held at first, so that the follower finds it waiting.
+fn follow_from_before_it_is_applied(pbs: &Sandbox, name: &str) -> Output {
+    let mut follower = pbs.shell(&format!("timeout 120 kube-pbs logs -f {name}"));
+    let follower = follower.stdout(Stdio::piped()).spawn().unwrap();
+    pbs.apply(name, json!({"script": "echo at last", "hold": true}));
+    pbs.await_phase(name, "Held");
+    pbs.patch(&format!("pbsjob/{name}"), json!({"hold": false}));
+    follower.wait_with_output().unwrap()
 }
 
 #[test]
