@@ -32,6 +32,7 @@ mod sandbox;
 mod scheduling;
 mod settings;
 mod sharing;
+mod shells;
 mod signals;
 mod stored;
 mod submit_hosts;
