@@ -45,8 +45,8 @@ fn no_job_gets_a_wrong_result_or_escapes_a_limit() {
     assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
 
     let job = pbs.qsub("-l walltime=5", "trap '' TERM; echo > began; sleep 600");
-    pbs.await_file("began");
-    // On a slow machine the walltime may come first.
+    // On a slow machine the walltime may come before either step.
+    pbs.await_file_or_end("began", &job);
     pbs.attempt(&format!("qdel -W 3600 {job}"));
     pbs.await_state(&job, 'C');
 

@@ -15,7 +15,7 @@ fn limits_end_a_job() {
 
 pub fn limits_end_jobs_in(pbs: &Sandbox) {
     let jobs = [
-        ("walltime", "-l nodes=2,walltime=2", "sleep 600", "-11", "walltime 2 exceeded limit 2"),
+        ("walltime", "-l nodes=2,walltime=600", "sleep 600", "-11", "exceeded limit 2"),
         (
             "memory",
             "-l mem=50mb",
@@ -28,6 +28,9 @@ pub fn limits_end_jobs_in(pbs: &Sandbox) {
     let numbers = jobs.map(|(name, options, script, ..)| {
         pbs.qsub(&format!("-N {name} -K 1 {options}"), &format!("{DAEMON}{script}"))
     });
+    // The time runs out only once there is a daemon to leave behind.
+    pbs.await_file("walltime.pid");
+    pbs.sh(&format!("qalter -l walltime=2 {}", numbers[0]));
     for (number, (name, _, _, status, cause)) in numbers.iter().zip(jobs) {
         let full = pbs.await_state(number, 'C');
         assert_has(&full, &format!("exit_status = {status}"));

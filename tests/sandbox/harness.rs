@@ -193,6 +193,12 @@ impl Sandbox {
         })
     }
 
+    /// Waits for a job to create this file, or to end before it gets that far.
+    #[track_caller]
+    pub fn await_file_or_end(&self, name: &str, job: &str) {
+        self.until(&format!("test -e {name} || qstat -f {job} | grep 'job_state = C'"), "");
+    }
+
     /// Waits for this file to have at least `count` lines.
     #[track_caller]
     pub fn await_lines(&self, name: &str, count: usize) {

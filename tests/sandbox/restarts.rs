@@ -38,17 +38,18 @@ fn a_running_job_outlives_every_service() {
 fn what_happens_while_nobody_listens_is_not_lost() {
     let pbs = Sandbox::start();
     pbs.apply("ends", gated("2"));
-    pbs.apply("overruns", json!({"script": "echo $$ > $PBS_O_WORKDIR/overruns.pid; exec sleep 600", "resources": {"walltime": 4}}));
+    pbs.apply("overruns", json!({"script": "sleep 600", "resources": {"walltime": 4}}));
     pbs.apply("deleted", json!({"script": "echo $$ > $PBS_O_WORKDIR/deleted.pid; exec sleep 600"}));
-    let [ends, overruns, deleted] =
-        ["ends.starts", "overruns.pid", "deleted.pid"].map(|file| pbs.await_file(file));
+    let [ends, deleted] = ["ends.starts", "deleted.pid"].map(|file| pbs.await_file(file));
+    // The supervisor makes this file, even if the time is up before the script's first line.
+    pbs.until("ls", "overruns.e");
 
     let services = ["operator", "n1", "n2"];
     services.iter().for_each(|service| pbs.signal(service, "STOP"));
     pbs.open_gate();
     pbs.sh("kubectl delete pbsjob deleted");
     await_gone(&ends);
-    await_gone(&overruns);
+    pbs.until("cat overruns.e*", "job killed: walltime");
     assert!(is_alive(&deleted));
     services.iter().for_each(|service| pbs.restart(service));
 

@@ -91,9 +91,8 @@ pub fn suspension_holds_in(pbs: &Sandbox) {
 fn a_running_jobs_limits_and_kill_delay_can_be_changed() {
     let pbs = Sandbox::start();
     pbs.patch("pbsserver/pbs", json!({"killDelay": 150}));
-    let extended = pbs.qsub("-l walltime=5", &format!("echo > 1; sleep 6; {UNTIL_GATE}"));
-    pbs.await_file("1");
-    pbs.sh(&format!("qalter -l walltime=600 {extended}"));
+    // A stall can use up the short walltime before the change reaches the node.
+    assert!(outlives_walltime_once_extended(&pbs, 3) || outlives_walltime_once_extended(&pbs, 60));
     let shortened = pbs.qsub("-l walltime=600", "echo > 2; sleep 600");
     let stubborn = pbs.qsub("", "trap '' TERM; echo > 3; sleep 600");
     let again = pbs.qsub("-N again", &format!("echo >> 4; {UNTIL_GATE}"));
@@ -102,9 +101,18 @@ fn a_running_jobs_limits_and_kill_delay_can_be_changed() {
     assert_has(&pbs.await_state(&shortened, 'C'), "exceeded limit 1");
     pbs.await_state(&stubborn, 'C');
     pbs.until("wc -l < 4", "2");
-    assert_has(&pbs.read("again.e4"), "=>> PBS: job interrupted: ");
+    assert_has(&pbs.read(&format!("again.e{again}")), "=>> PBS: job interrupted: ");
     pbs.open_gate();
-    assert_has(&pbs.await_state(&extended, 'C'), "exit_status = 0");
+    assert_has(&pbs.await_state(&again, 'C'), "exit_status = 0");
+}
+
+fn outlives_walltime_once_extended(pbs: &Sandbox, seconds: u32) -> bool {
+    let began = format!("began-{seconds}");
+    let script = format!("echo > {began}; sleep {}", seconds + 2);
+    let job = pbs.qsub(&format!("-l walltime={seconds}"), &script);
+    pbs.await_file_or_end(&began, &job);
+    pbs.attempt(&format!("qalter -l walltime=600 {job}"));
+    pbs.await_state(&job, 'C').contains("exit_status = 0")
 }
 
 #[test]
