@@ -1,10 +1,8 @@
 //! The effect of the settings and `qsub` options that belong to no larger subject.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Sandbox, UNTIL_GATE, assert_has, eventually};
+use crate::harness::{Sandbox, UNTIL_GATE, assert_has, eventually};
 
 #[test]
 fn the_servers_settings_name_limit_and_list_jobs() {
@@ -46,7 +44,7 @@ fn the_servers_settings_name_limit_and_list_jobs() {
 
 #[test]
 fn a_job_gets_its_arguments_warnings_and_switch_and_can_be_replayed() {
-    let pbs = Sandbox::start_with(Command::new(BINARY), &["--nodes=3"]);
+    let pbs = Sandbox::with_options(&["--nodes=3"]);
     pbs.sh("kubectl label node n1 rack=a; kubectl label node n2 n3 rack=b");
     // A trace counts whole seconds, and a job of none is dropped from it.
     let job = pbs.qsub(

@@ -15,6 +15,8 @@ const ADD_USERS: &str = "
     cd - > /dev/null; exec \"$@\"";
 const AS_ANN: &str = "setpriv --reuid=61001 --regid=61001 --clear-groups";
 const AS_BOB: &str = "setpriv --reuid=61002 --regid=61002 --clear-groups";
+/// Runs a command in the sandbox's mount namespace, which all its nodes share.
+const INSIDE: &str = "nsenter --mount --target $(cat $KUBE_PBS_SANDBOX/private/n1.pid)";
 
 /// A command that runs its arguments where the users ann and bob exist, and their homes.
 fn with_users() -> (Command, TempDir) {
@@ -23,6 +25,16 @@ fn with_users() -> (Command, TempDir) {
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-ec", ADD_USERS]).arg(homes.path());
     (command, homes)
+}
+
+/// A sandbox with a disk of this size at `path`, seen only from [`INSIDE`]. It can clean up only
+/// once the test has unmounted that.
+fn with_small_disk(path: &str, size: &str) -> Sandbox {
+    let mut command = Command::new("unshare");
+    command.args(["--mount", BINARY]);
+    let pbs = Sandbox::start_with(command, &[]);
+    pbs.sh(&format!("{INSIDE} mount -t tmpfs -o size={size},mode=711 small {path}"));
+    pbs
 }
 
 #[test]
@@ -161,12 +173,8 @@ fn under_cgroups_a_fork_bomb_harms_only_its_own_job() {
 #[test]
 #[ignore = "needs root"]
 fn endless_output_ends_its_job_before_the_nodes_disk_is_full() {
-    let mut command = Command::new("unshare");
-    command.args(["--mount", BINARY]);
-    let pbs = Sandbox::start_with(command, &[]);
-    let inside = "nsenter --mount --target $(cat $KUBE_PBS_SANDBOX/private/n1.pid)";
     let disk = "$KUBE_PBS_SANDBOX/n1/output";
-    pbs.sh(&format!("{inside} mount -t tmpfs -o size=100m,mode=711 small {disk}"));
+    let pbs = with_small_disk(disk, "100m");
     let spec =
         |script: &str| json!({"script": script, "workDir": null, "resources": {"nodes": "n1"}});
     let gate = pbs.directory.path().join("gate");
@@ -177,11 +185,11 @@ fn endless_output_ends_its_job_before_the_nodes_disk_is_full() {
     // At a pace that suits so small a disk.
     pbs.apply("endless", spec("while :; do head -c 1000000 /dev/zero; sleep 0.1; done"));
     let status = pbs.await_phase("endless", "Failed");
-    let free = pbs.sh(&format!("{inside} df -m --output=avail {disk} | tail -1"));
+    let free = pbs.sh(&format!("{INSIDE} df -m --output=avail {disk} | tail -1"));
     pbs.open_gate();
     pbs.await_phase("modest", "Succeeded");
     let said = pbs.sh("kube-pbs logs modest");
-    pbs.sh(&format!("{inside} umount {disk}"));
+    pbs.sh(&format!("{INSIDE} umount {disk}"));
     assert_has(status["comment"].as_str().unwrap(), "was about to fill the disk of n1");
     assert!(free.trim().parse::<u32>().unwrap() > 20, "{free}");
     assert!(said.ends_with("on\nlast"), "{said}");
@@ -190,20 +198,17 @@ fn endless_output_ends_its_job_before_the_nodes_disk_is_full() {
 #[test]
 #[ignore = "needs root"]
 fn a_node_that_has_prepared_starts_though_its_disk_fills() {
-    let mut command = Command::new("unshare");
-    command.args(["--mount", BINARY]);
-    let pbs = Sandbox::start_with(command, &[]);
-    let inside = "nsenter --mount --target $(cat $KUBE_PBS_SANDBOX/private/n2.pid)";
-    let (disk, here) = ("$KUBE_PBS_SANDBOX/n2/runs", pbs.directory.path().display());
-    pbs.sh(&format!("{inside} mount -t tmpfs -o size=1m,mode=711 small {disk}"));
+    let disk = "$KUBE_PBS_SANDBOX/n2/runs";
+    let pbs = with_small_disk(disk, "1m");
+    let here = pbs.directory.path().display();
     pbs.write("wait", format!("#!/bin/sh\nuntil [ -e {here}/gate ]; do sleep 0.1; done\n"));
     pbs.sh("chmod 700 wait");
     let job = pbs.qsub(&format!("-l nodes=n1+n2,prologue={here}/wait"), "pbsdsh -u true");
-    pbs.until(&format!("{inside} find {disk} -name peers -size +0"), "peers");
-    pbs.refuses(&format!("{inside} cp /dev/zero {disk}/filler"), 1, "filler");
+    pbs.until(&format!("{INSIDE} find {disk} -name peers -size +0"), "peers");
+    pbs.refuses(&format!("{INSIDE} cp /dev/zero {disk}/filler"), 1, "filler");
     pbs.open_gate();
     let shown = pbs.await_state(&job, 'C');
-    pbs.sh(&format!("{inside} umount --lazy {disk}"));
+    pbs.sh(&format!("{INSIDE} umount --lazy {disk}"));
     assert_has(&shown, "exit_status = 0");
     assert_has(&shown, "start_count = 1");
 }
