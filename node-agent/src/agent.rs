@@ -327,7 +327,7 @@ impl Agent {
                     // A suspended job's terminal is silent and takes no keys, but `qsub` must stay.
                     if is_asleep {
                         tokio::time::sleep(SILENT_TERMINAL_POLL).await;
-                        let reply = Ok(Some(OutputChunk { bytes: Vec::new() }));
+                        let reply = Ok(Some(OutputChunk::default()));
                         return reports.send(Report::Answer { ticket, reply }).is_ok();
                     }
                     let reply = host.answer(*question, &node).await;

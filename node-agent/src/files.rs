@@ -57,7 +57,8 @@ impl Host {
             } => {
                 let source = (RunId { job: job.uid, attempt: origin.attempt }, stream);
                 let write = move |bytes: Vec<u8>| {
-                    let (file, chunk) = (JobFile::Output(stream), OutputChunk { bytes });
+                    let (file, chunk) =
+                        (JobFile::Output(stream), OutputChunk { bytes, mode: None });
                     let operation = FileOperation::Write { chunk, is_first, origin: None };
                     self.pass_on(Question::File { job, file, operation }, node)
                 };
@@ -101,7 +102,10 @@ impl Host {
         };
         let silent = |_| format!("a file system on {node} does not answer");
         match tokio::time::timeout(ANSWER_TIMEOUT, ask).await.map_err(silent)? {
-            Ok(FileReply::Bytes(bytes)) => Ok(Some(OutputChunk { bytes })),
+            Ok(FileReply::Bytes(bytes)) => Ok(Some(OutputChunk { bytes, mode: None })),
+            Ok(FileReply::Part { bytes, mode }) => {
+                Ok(Some(OutputChunk { bytes, mode: Some(mode) }))
+            }
             Ok(FileReply::Missing) => Ok(None),
             // A job that cannot start here has written nothing.
             Err(Outcome { cause: pbs_syntax::Cause::LaunchFailed, .. }) if is_only_looking => {
@@ -149,13 +153,16 @@ impl Host {
         };
         let action = match operation {
             FileOperation::Read { offset } => FileAction::Read { offset },
+            FileOperation::Write { chunk, is_first, .. } if final_path.is_some() => {
+                FileAction::Draft { bytes: chunk.bytes, is_first }
+            }
             FileOperation::Write { chunk, is_first, .. } => FileAction::Append {
                 bytes: chunk.bytes,
-                truncate: is_first && (final_path.is_some() || aside.is_some() || !job.is_rerun),
+                truncate: is_first && (aside.is_some() || !job.is_rerun),
             },
-            FileOperation::Finish if aside.is_some() => FileAction::Place,
-            FileOperation::Finish => {
-                final_path.map_or(FileAction::Sync, |to| FileAction::Rename { to })
+            FileOperation::Finish { .. } if aside.is_some() => FileAction::Place,
+            FileOperation::Finish { mode } => {
+                final_path.map_or(FileAction::Sync, |to| FileAction::Rename { to, mode })
             }
             FileOperation::Remove => FileAction::Remove,
         };

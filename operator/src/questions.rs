@@ -69,7 +69,7 @@ impl Questions {
     /// Spooled output is removed once its copy is on disk; any other file stays.
     pub async fn copy(&self, errand: &Errand, from: &Place, to: &Place) -> Result<(), String> {
         let (job, attempt, mut offset) = (&errand.job, errand.attempt, 0);
-        loop {
+        let mode = loop {
             let chunk = match (
                 self.about_file(job, from, FileOperation::Read { offset }).await?,
                 &from.1,
@@ -81,16 +81,16 @@ impl Questions {
                 // It went straight to its place.
                 (None, _) => return Ok(()),
             };
-            let length = chunk.bytes.len() as u64;
+            let (length, mode) = (chunk.bytes.len() as u64, chunk.mode);
             let origin = job.is_rerun.then_some(ChunkOrigin { attempt, offset });
             let write = FileOperation::Write { chunk, is_first: offset == 0, origin };
             self.about_file(job, to, write).await?;
             offset += length;
             if length == 0 {
-                break;
+                break mode;
             }
-        }
-        self.about_file(job, to, FileOperation::Finish).await?;
+        };
+        self.about_file(job, to, FileOperation::Finish { mode }).await?;
         if matches!(from.1, JobFile::Spool(_)) {
             self.about_file(job, from, FileOperation::Remove).await?;
         }

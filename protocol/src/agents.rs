@@ -108,7 +108,10 @@ pub enum FileOperation {
         origin: Option<ChunkOrigin>,
     },
     /// Makes what was written durable, and puts it in its place.
-    Finish,
+    Finish {
+        /// The original's, which only a staged file takes on.
+        mode: Option<u32>,
+    },
     Remove,
 }
 

@@ -203,4 +203,7 @@ pub struct OutputChunk {
     /// Empty at the end of what has been written so far.
     #[serde_as(as = "serde_with::base64::Base64")]
     pub bytes: Vec<u8>,
+    /// The mode of the plain file that it was read from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<u32>,
 }

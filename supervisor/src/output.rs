@@ -1,9 +1,9 @@
 //! A job's files. They are at paths that the user chose, so they are opened only as that user.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io::{self, Read, Seek, SeekFrom, Write},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -51,6 +51,14 @@ fn open_to_append(path: &Path, truncate: bool) -> io::Result<File> {
     )
 }
 
+/// A draft starts as a new file, since others may be able to read one that is already there.
+fn open_draft(path: &Path, is_first: bool) -> io::Result<File> {
+    if is_first {
+        let _ = fs::remove_file(path);
+    }
+    at(path, File::options().append(true).create_new(is_first).mode(0o600).open(path))
+}
+
 impl Destination {
     /// A directory that merely has the same name as one on the submit host is not shared.
     pub(crate) fn path(&self) -> PathBuf {
@@ -96,9 +104,14 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
         let beside = aside.as_ref().map(|suffix| proper.with_added_extension(suffix));
         let path = beside.as_ref().map_or(proper.clone(), |path| path.with_added_extension("part"));
         let is_also_output = output_file.as_ref().is_some_and(|output| locate(output) == path);
-        let rename =
-            |to: &Path| at(to, File::open(&path)?.sync_all().and_then(|()| fs::rename(&path, to)));
-        let mut bytes = Vec::new();
+        let rename = |to: &Path, mode: Option<u32>| {
+            let file = File::open(&path)?;
+            if let Some(mode) = mode {
+                // Never setuid or setgid: the copy may have another owner than the original.
+                at(to, file.set_permissions(Permissions::from_mode(mode & 0o777)))?;
+            }
+            at(to, file.sync_all().and_then(|()| fs::rename(&path, to)))
+        };
         match action {
             FileAction::Read { offset } => {
                 let mut file =
@@ -108,25 +121,30 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
                         }
                         opened => at(&path, opened)?,
                     };
-                let kind = file.metadata()?.file_type();
-                if kind.is_dir() {
+                let metadata = file.metadata()?;
+                if metadata.is_dir() {
                     return at(&path, Err(io::ErrorKind::IsADirectory));
-                } else if kind.is_file() && !is_also_output {
+                } else if metadata.is_file() && !is_also_output {
+                    let mut bytes = Vec::new();
                     file.seek(SeekFrom::Start(*offset))?;
                     file.take(CHUNK).read_to_end(&mut bytes)?;
+                    return Ok(FileReply::Part { bytes, mode: metadata.mode() });
                 }
             }
             FileAction::Append { bytes, truncate } => {
                 at(&path, open_to_append(&path, *truncate && !is_also_output)?.write_all(bytes))?
             }
-            FileAction::Rename { to } => rename(to)?,
+            FileAction::Draft { bytes, is_first } => {
+                at(&path, open_draft(&path, *is_first)?.write_all(bytes))?
+            }
+            FileAction::Rename { to, mode } => rename(to, *mode)?,
             FileAction::Place => {
-                rename(beside.as_ref().filter(|_| proper.exists()).unwrap_or(&proper))?
+                rename(beside.as_ref().filter(|_| proper.exists()).unwrap_or(&proper), None)?
             }
             FileAction::Sync => at(&path, File::open(&path)?.sync_all())?,
             FileAction::Remove => at(&path, fs::remove_file(&path))?,
         }
-        io::Result::Ok(FileReply::Bytes(bytes))
+        io::Result::Ok(FileReply::Bytes(Vec::new()))
     };
     attempt().unwrap_or_else(|error| FileReply::Failed(error.to_string()))
 }
@@ -134,6 +152,19 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_draft_is_private_whatever_had_its_name() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("key.part");
+        fs::write(&path, "stale").unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
+        for (is_first, text) in [(true, "sec"), (false, "ret")] {
+            open_draft(&path, is_first).unwrap().write_all(text.as_bytes()).unwrap();
+            assert_eq!(fs::metadata(&path).unwrap().mode() & 0o077, 0);
+        }
+        assert_eq!(fs::read_to_string(&path).unwrap(), "secret");
+    }
 
     #[test]
     fn a_tree_that_stays_is_an_error() {

@@ -52,11 +52,18 @@ pub enum FileAction {
         bytes: Vec<u8>,
         truncate: bool,
     },
+    /// Adds to a file that only the user can open until [`FileAction::Rename`].
+    Draft {
+        #[serde_as(as = "Base64")]
+        bytes: Vec<u8>,
+        is_first: bool,
+    },
     Sync,
     /// Gives a file that was written aside its proper name, unless another has that.
     Place,
     Rename {
         to: PathBuf,
+        mode: Option<u32>,
     },
     Remove,
 }
@@ -65,6 +72,12 @@ pub enum FileAction {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum FileReply {
     Bytes(#[serde_as(as = "Base64")] Vec<u8>),
+    /// Part of a plain file.
+    Part {
+        #[serde_as(as = "Base64")]
+        bytes: Vec<u8>,
+        mode: u32,
+    },
     Missing,
     Failed(String),
 }

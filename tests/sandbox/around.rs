@@ -102,6 +102,21 @@ fn a_node_that_fails_launch_after_launch_takes_itself_out() {
     jobs.iter().for_each(|job| drop(pbs.await_state(job, 'Q')));
 }
 
+#[test]
+fn staged_files_keep_their_modes_and_delivered_output_follows_the_umask() {
+    let pbs = Sandbox::start();
+    pbs.patch("pbsserver/pbs", json!({"sharedPaths": []}));
+    let here = pbs.directory.path().display();
+    write_program(&pbs, "program", "echo secret > made; chmod 600 made");
+    pbs.sh("chmod 6755 program");
+    let staging = format!(
+        "-W stagein={here}/tool@n1:{here}/program -W stageout={here}/made@n1:{here}/result"
+    );
+    let job = pbs.qsub(&format!("-l nodes=n2 -o out -W umask=027 {staging}"), "./tool");
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+    assert_eq!(pbs.sh("cat result; stat -c %a tool result out"), "secret\n755\n600\n640");
+}
+
 /// Speaks SMTP on loopback, and passes on all that each client said.
 fn listen_for_mail() -> (String, mpsc::Receiver<String>) {
     let (listener, (sender, mails)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
