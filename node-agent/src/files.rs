@@ -49,30 +49,6 @@ impl Host {
         question: Question,
         node: &NodeName,
     ) -> Result<Option<OutputChunk>, String> {
-        match question {
-            Question::File {
-                job,
-                file: JobFile::Output(stream),
-                operation: FileOperation::Write { chunk, is_first, origin: Some(origin) },
-            } => {
-                let source = (RunId { job: job.uid, attempt: origin.attempt }, stream);
-                let write = move |bytes: Vec<u8>| {
-                    let (file, chunk) =
-                        (JobFile::Output(stream), OutputChunk { bytes, mode: None });
-                    let operation = FileOperation::Write { chunk, is_first, origin: None };
-                    self.pass_on(Question::File { job, file, operation }, node)
-                };
-                self.appends.once(source, origin.offset, chunk.bytes, write).await
-            }
-            question => self.pass_on(question, node).await,
-        }
-    }
-
-    async fn pass_on(
-        &self,
-        question: Question,
-        node: &NodeName,
-    ) -> Result<Option<OutputChunk>, String> {
         let is_only_looking = matches!(
             question,
             Question::File {
@@ -130,6 +106,16 @@ impl Host {
         let output_file = matches!(file, JobFile::Output(Stream::Error))
             .then(|| stream_file(Stream::Output))
             .transpose()?;
+        let bookmark = match (&file, &operation) {
+            (JobFile::Output(stream), FileOperation::Write { origin: Some(origin), .. }) => {
+                if origin.offset == 0 {
+                    self.spool.prune_bookmarks();
+                }
+                let run = RunId { job: job.uid, attempt: origin.attempt };
+                Some((self.spool.bookmark(run, *stream), origin.offset))
+            }
+            _ => None,
+        };
         // A staged file is written beside its place and then renamed, since it may be the very file that is being read.
         let (mut final_path, mut aside) = (None, None);
         let file = match file {
@@ -156,9 +142,11 @@ impl Host {
             FileOperation::Write { chunk, is_first, .. } if final_path.is_some() => {
                 FileAction::Draft { bytes: chunk.bytes, is_first }
             }
-            FileOperation::Write { chunk, is_first, .. } => FileAction::Append {
-                bytes: chunk.bytes,
-                truncate: is_first && (aside.is_some() || !job.is_rerun),
+            FileOperation::Write { chunk, is_first, .. } => match bookmark {
+                Some((bookmark, offset)) => {
+                    FileAction::AppendOnce { bytes: chunk.bytes, offset, bookmark }
+                }
+                None => FileAction::Append { bytes: chunk.bytes, truncate: is_first },
             },
             FileOperation::Finish { .. } if aside.is_some() => FileAction::Place,
             FileOperation::Finish { mode } => {

@@ -7,7 +7,6 @@
 mod accounting;
 mod accounts;
 mod agent;
-mod appends;
 mod credential;
 mod environment;
 mod files;

@@ -11,13 +11,15 @@ use std::{
 use pbs_protocol::Guest;
 use pbs_protocol::Milestone;
 use pbs_supervisor::{Account, Pool, at};
-use pbs_syntax::RunId;
+use pbs_syntax::{RunId, Stream};
 use uuid::Uuid;
 
 const RUNS: &str = "runs";
 const GUEST_HOMES: &str = "guests";
 pub const UNDELIVERED: &str = "undelivered";
 const KEPT_OUTPUT: &str = "output";
+const BOOKMARKS: &str = "bookmarks";
+const MOST_BOOKMARKS: usize = 4096;
 
 pub struct Spool {
     root: PathBuf,
@@ -35,6 +37,7 @@ impl Spool {
             root.join(GUEST_HOMES),
             root.join(KEPT_OUTPUT),
             root.join(UNDELIVERED),
+            root.join(BOOKMARKS),
         ] {
             at(&directory, fs::create_dir_all(&directory))?;
             // Users reach their own files in here, and list nothing.
@@ -92,6 +95,24 @@ impl Spool {
 
     fn undelivered(&self, job: Uuid) -> PathBuf {
         self.root.join(UNDELIVERED).join(job.to_string())
+    }
+
+    /// Where this host notes how much of a rerun's output it has appended.
+    pub fn bookmark(&self, run: RunId, stream: Stream) -> PathBuf {
+        self.root.join(BOOKMARKS).join(format!("{run}.{stream:?}"))
+    }
+
+    /// Nothing says that a copy will not be repeated, so the older half makes way when there are too many.
+    pub fn prune_bookmarks(&self) {
+        let entries = fs::read_dir(self.root.join(BOOKMARKS)).into_iter().flatten().flatten();
+        let mut bookmarks: Vec<_> = entries.collect();
+        if bookmarks.len() > MOST_BOOKMARKS {
+            bookmarks
+                .sort_by_cached_key(|entry| entry.metadata().and_then(|file| file.modified()).ok());
+            for entry in &bookmarks[..bookmarks.len() - MOST_BOOKMARKS / 2] {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
     }
 
     /// For when the job has been deleted. It may take long.
@@ -162,4 +183,27 @@ pub fn take_apart(state_dir: &Path, cgroup: &str, message: &str) -> io::Result<(
         pbs_supervisor::end_every_run(&runs, message)?;
     }
     Pool::named(cgroup).remove()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use super::*;
+
+    #[test]
+    fn the_oldest_bookmarks_make_way() {
+        let root = tempfile::tempdir().unwrap();
+        let spool = Spool::open(root.path()).unwrap();
+        let bookmark =
+            |attempt| spool.bookmark(RunId { job: Uuid::nil(), attempt }, Stream::Output);
+        let newest = MOST_BOOKMARKS as u32;
+        for attempt in 0..=newest {
+            let written = UNIX_EPOCH + Duration::from_secs(attempt.into());
+            File::create(bookmark(attempt)).unwrap().set_modified(written).unwrap();
+        }
+        spool.prune_bookmarks();
+        let kept = (0..=newest).filter(|attempt| bookmark(*attempt).exists());
+        assert!(kept.eq(newest / 2 + 1..=newest));
+    }
 }

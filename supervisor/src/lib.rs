@@ -3,6 +3,7 @@
 //! The node agent starts one [`spawner`] and connects to it for each run. The spawner forks a
 //! supervisor, which keeps that connection, outlives the agent, and leaves a [`record`] on disk.
 
+mod appends;
 mod cgroup;
 mod cgroup_v1;
 mod cgroup_v2;

@@ -9,7 +9,9 @@ use std::{
 
 use pbs_syntax::OutputFile;
 
-use crate::{Destination, FileAction, FileReply, FileRequest, at, launch::become_user};
+use crate::{
+    Destination, FileAction, FileReply, FileRequest, appends::Bookmark, at, launch::become_user,
+};
 
 /// The most that one read returns.
 const CHUNK: u64 = 512 << 10;
@@ -98,6 +100,11 @@ pub(crate) fn is_full(path: &Path) -> bool {
 pub(crate) fn serve(request: &FileRequest) -> FileReply {
     let FileRequest { account, umask, file, output_file, aside, action } = request;
     let attempt = || {
+        // Opened first, since the user has no right to it.
+        let bookmark = match action {
+            FileAction::AppendOnce { bookmark, .. } => Some(Bookmark::open(bookmark)?),
+            _ => None,
+        };
         become_user(account)?;
         rustix::process::umask((*umask).into());
         let proper = locate(file);
@@ -133,6 +140,10 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
             }
             FileAction::Append { bytes, truncate } => {
                 at(&path, open_to_append(&path, *truncate && !is_also_output)?.write_all(bytes))?
+            }
+            FileAction::AppendOnce { bytes, offset, .. } => {
+                let bookmark = bookmark.ok_or(io::ErrorKind::NotFound)?;
+                at(&path, bookmark.append_once(open_to_append(&path, false)?, *offset, bytes))?
             }
             FileAction::Draft { bytes, is_first } => {
                 at(&path, open_draft(&path, *is_first)?.write_all(bytes))?

@@ -52,6 +52,14 @@ pub enum FileAction {
         bytes: Vec<u8>,
         truncate: bool,
     },
+    /// Appends only what `bookmark`, a file of the agent's, does not show to have arrived.
+    AppendOnce {
+        #[serde_as(as = "Base64")]
+        bytes: Vec<u8>,
+        /// Where `bytes` start in their source.
+        offset: u64,
+        bookmark: PathBuf,
+    },
     /// Adds to a file that only the user can open until [`FileAction::Rename`].
     Draft {
         #[serde_as(as = "Base64")]

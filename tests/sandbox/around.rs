@@ -117,6 +117,31 @@ fn staged_files_keep_their_modes_and_delivered_output_follows_the_umask() {
     assert_eq!(pbs.sh("cat result; stat -c %a tool result out"), "secret\n755\n600\n640");
 }
 
+#[test]
+fn a_reruns_output_arrives_once_though_the_receiving_agent_restarts() {
+    let pbs = Sandbox::start();
+    pbs.patch("pbsserver/pbs", json!({"sharedPaths": []}));
+    // The pipe holds the second delivery up once standard output has arrived.
+    let script = "if [ ! -e began ]; then echo first; echo > began; exec sleep 600; fi
+                  echo second; echo sorry >&2; rm -f err; mkfifo err
+                  spool=$(readlink /proc/$$/fd/1); cp $spool saved; echo $spool > spool";
+    let job = pbs.qsub("-l nodes=n2 -o out -e err", script);
+    pbs.await_file("began");
+    pbs.sh(&format!("qrerun {job}"));
+    let spool = pbs.await_file("spool");
+    pbs.until(&format!("test -e {spool} || echo delivered"), "delivered");
+
+    // With its spool file back, that copy is one that was cut short before its last step.
+    pbs.sh(&format!("cp saved {spool}"));
+    pbs.take_down("n1");
+    // Opening the pipe frees the process that waits on it.
+    pbs.sh("mv err pipe; true <> pipe");
+    pbs.bring_back("n1");
+    assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+    pbs.sh(&format!("test ! -e {spool}"));
+    assert_eq!(pbs.read("out"), "first\nsecond");
+}
+
 /// Speaks SMTP on loopback, and passes on all that each client said.
 fn listen_for_mail() -> (String, mpsc::Receiver<String>) {
     let (listener, (sender, mails)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
