@@ -114,6 +114,9 @@ fn left_out() -> Vec<(&'static str, &'static str)> {
             ["doctor::separate_hosts", "kubelets::", "mpi::", "sharing::", "submit_hosts::"];
         left_out.extend(tests.map(|tests| (tests, "kubelets need cgroup v1 and apt-get")));
     }
+    if !(has("apt-get") || has("tcsh") && has("zsh")) {
+        left_out.push(("shells::", "it needs tcsh and zsh, or apt-get"));
+    }
     if !has("promtool") && !has("apt-get") {
         left_out.push(("metrics::promtool", "it needs promtool or apt-get"));
     }
