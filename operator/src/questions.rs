@@ -7,7 +7,7 @@ use std::{
 };
 
 use pbs_protocol::{ChunkOrigin, FileOperation, JobContext, JobFile, Order, OutputChunk, Question};
-use pbs_syntax::{JobId, NodeName};
+use pbs_syntax::NodeName;
 use tokio::sync::{Mutex, oneshot};
 
 use crate::state::{Place, Reach};
@@ -19,15 +19,8 @@ pub type Reply = Result<Option<OutputChunk>, String>;
 
 /// The attempt at a job or an element for which files are copied.
 pub struct Errand {
-    pub id: JobId,
-    attempt: u32,
-    job: JobContext,
-}
-
-impl Errand {
-    pub fn new(job: JobContext, attempt: u32) -> Self {
-        Self { id: job.id, attempt, job }
-    }
+    pub job: JobContext,
+    pub attempt: u32,
 }
 
 #[derive(Default)]

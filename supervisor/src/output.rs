@@ -115,7 +115,8 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
             let file = File::open(&path)?;
             if let Some(mode) = mode {
                 // Never setuid or setgid: the copy may have another owner than the original.
-                at(to, file.set_permissions(Permissions::from_mode(mode & 0o777)))?;
+                // A file system without modes refuses, which is no reason to lose the copy.
+                let _ = file.set_permissions(Permissions::from_mode(mode & 0o777));
             }
             at(to, file.sync_all().and_then(|()| fs::rename(&path, to)))
         };

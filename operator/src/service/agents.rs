@@ -56,7 +56,7 @@ impl Agents for Service {
         let (node, Transfer { run, stage }) =
             (self.0.authenticator.node(request.metadata()).await?, *request.get_ref());
         let since = Instant::now();
-        let (job, copies) = loop {
+        let (errand, copies) = loop {
             let node = node.clone();
             let plan = self.0.state.ask(move |state| state.copies_for(&node, run, stage)).await?;
             let is_up = |((_, connection), _): &Place| connection.is_some();
@@ -75,7 +75,7 @@ impl Agents for Service {
             failures.extend(
                 self.0
                     .questions
-                    .copy(&job, from, to)
+                    .copy(&errand, from, to)
                     .await
                     .err()
                     .map(|cause| ErrorCode::Unavailable.because(cause)),
@@ -88,8 +88,9 @@ impl Agents for Service {
         {
             true if !failures.is_empty() => Err(Status::unavailable("a node went away")),
             _ => {
-                if let Some(note) =
-                    failures.first().map(|failure| format!("{} on {node}: {failure}", job.id))
+                if let Some(note) = failures
+                    .first()
+                    .map(|failure| format!("{} on {node}: {failure}", errand.job.id))
                 {
                     self.0.state.tell(move |state| state.warn_about_files(run, &note)).await;
                 }

@@ -149,7 +149,7 @@ impl State {
             let (context, copies) = self
                 .late_copies(node, id.job, index)
                 .ok_or_else(|| ErrorCode::Unavailable.because("not now"))?;
-            return Ok((Errand::new(context, id.attempt), copies));
+            return Ok((Errand { job: context, attempt: id.attempt }, copies));
         }
         let found = self
             .jobs
@@ -184,6 +184,6 @@ impl State {
                 context.submit_host.iter().flat_map(deliver).collect()
             }
         };
-        Ok((Errand::new(context, id.attempt), copies))
+        Ok((Errand { job: context, attempt: id.attempt }, copies))
     }
 }
