@@ -2,6 +2,14 @@
 
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Secret;
+use kube::{
+    Api, Client,
+    api::{ObjectMeta, PostParams},
+};
+
+use crate::tls::BoxError;
+
 /// The field manager of the operator's own writes.
 pub const MANAGER: &str = "kube-pbs";
 pub const RETRY: Duration = Duration::from_millis(500);
@@ -46,4 +54,29 @@ pub async fn insist<T, F: Future<Output = kube::Result<T>>>(
         }
         tokio::time::sleep(RETRY).await;
     }
+}
+
+/// The value under `key` in a Secret, which is made with `fresh` if there is none yet. No chart
+/// owns such a Secret, so it outlives an uninstall.
+pub async fn lasting_secret(
+    client: &Client,
+    namespace: &str,
+    (name, key): (&str, &str),
+    fresh: String,
+) -> Result<String, BoxError> {
+    let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
+    let fresh = Secret {
+        metadata: ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() },
+        string_data: Some([(key.to_owned(), fresh)].into()),
+        ..Secret::default()
+    };
+    let secret = insist(&format!("read the Secret {name}"), || async {
+        match secrets.create(&PostParams::default(), &fresh).await {
+            Err(error) if has_code(&error, 409) => secrets.get(name).await,
+            created => created,
+        }
+    })
+    .await;
+    let value = secret.data.unwrap_or_default().remove(key).filter(|value| !value.0.is_empty());
+    Ok(String::from_utf8(value.ok_or_else(|| format!("the Secret {name} has no {key}"))?.0)?)
 }

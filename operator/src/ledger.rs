@@ -9,18 +9,13 @@ use std::{
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client, api::PostParams};
 use pbs_protocol::Milestone;
-use uuid::Uuid;
 
-use crate::{
-    api::insist,
-    state::{NUMBER_BLOCK, Secret},
-};
+use crate::{api::insist, state::NUMBER_BLOCK};
 
 const NAME: &str = "kube-pbs-ledger";
 const TERM: &str = "term";
 const NEXT_NUMBER: &str = "nextJobNumber";
 const MARK: &str = "mark";
-const SECRET: [&str; 2] = ["secret.0", "secret.1"];
 /// Followed by a namespace's UID.
 const GUEST: &str = "guest.";
 /// Above the ranges that systemd, FreeIPA's defaults and user namespaces start from, and below 2^31.
@@ -40,7 +35,6 @@ pub struct Opening {
     /// The first of a block of numbers that is reserved for it.
     pub first_number: u64,
     pub mark: u64,
-    pub secret: Secret,
     pub guests: Vec<(String, u32)>,
 }
 
@@ -57,9 +51,6 @@ impl Ledger {
         let api = Api::namespaced(client.clone(), namespace);
         let entries = insist("open the ledger", || {
             update(&api, |entries| {
-                SECRET.iter().for_each(|key| {
-                    _ = entries.entry(key.to_string()).or_insert(Uuid::new_v4().as_u64_pair().1)
-                });
                 *entries.entry(TERM.to_owned()).or_insert(0) += 1;
                 *entries.entry(NEXT_NUMBER.to_owned()).or_insert(1) += NUMBER_BLOCK;
             })
@@ -71,7 +62,6 @@ impl Ledger {
             Opening {
                 mark: mark_of(&entries),
                 first_number: entries[NEXT_NUMBER] - NUMBER_BLOCK,
-                secret: Secret(SECRET.map(|key| entries[key])),
                 guests,
             },
         )

@@ -51,6 +51,8 @@ use crate::{
 
 /// Time for the writes under way to land. One that the next leader saw late would make it resign.
 const LAST_WRITES: Duration = Duration::from_millis(100);
+/// A Secret and its key. Jobs' own secrets come from it, so no ConfigMap may hold it.
+const SIGNING_KEY: (&str, &str) = ("kube-pbs-signing-key", "key");
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Settings {
@@ -128,10 +130,13 @@ async fn serve_a_term(
     tracing::info!("standing by");
     lease.take().await;
 
+    // Read by the leader, so that a standby cannot keep one that a restore has replaced.
+    let key =
+        api::lasting_secret(client, namespace, SIGNING_KEY, uuid::Uuid::new_v4().to_string()).await;
+    let secret = state::Secret(key.map_err(cannot("read the signing key"))?);
     let (ledger, opening) = Ledger::begin_term(client, namespace).await;
     let (term, opening_mark) = (ledger.term, opening.mark);
-    let mut state =
-        State::new(namespace.clone(), term, opening.first_number, opening.secret, owner::now());
+    let mut state = State::new(namespace.clone(), term, opening.first_number, secret, owner::now());
     if settings.ballast_image.is_some() {
         state.share_with_pods();
     }

@@ -6,18 +6,18 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Api, Client,
-    api::{ObjectMeta, Patch, PatchParams, PostParams},
+    api::{ObjectMeta, Patch, PatchParams},
 };
 use pbs_protocol::{CA_CONFIG_MAP, OPERATOR_NAME};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use tonic::transport::Identity;
 
-use crate::api::{MANAGER, has_code, insist};
+use crate::api::{MANAGER, insist, lasting_secret};
 
-const SECRET: &str = "kube-pbs-ca";
+const SECRET: (&str, &str) = ("kube-pbs-ca", "ca.key");
 const DAY: Duration = Duration::from_secs(86_400);
 /// A certificate is replaced after this long, and is valid three times as long.
 pub const RENEW_AFTER: Duration = Duration::from_secs(30 * 86_400);
@@ -33,28 +33,8 @@ pub struct Authority(Issuer<'static, KeyPair>);
 
 impl Authority {
     pub async fn load(client: &Client, namespace: &str) -> Result<Self, BoxError> {
-        let named =
-            |name: &str| ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() };
-        let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
-        let fresh = [("ca.key".to_owned(), new_key()?.serialize_pem())];
-        let fresh = Secret {
-            metadata: named(SECRET),
-            string_data: Some(fresh.into()),
-            ..Secret::default()
-        };
-        let secret = insist("read the certificate authority", || async {
-            match secrets.create(&PostParams::default(), &fresh).await {
-                Err(error) if has_code(&error, 409) => secrets.get(SECRET).await,
-                created => created,
-            }
-        })
-        .await;
-        let key = secret
-            .data
-            .unwrap_or_default()
-            .remove("ca.key")
-            .ok_or("the Secret kube-pbs-ca has no ca.key")?;
-        let key = KeyPair::from_pem(str::from_utf8(&key.0)?)?;
+        let key = lasting_secret(client, namespace, SECRET, new_key()?.serialize_pem()).await?;
+        let key = KeyPair::from_pem(&key)?;
 
         // Agents trust the name and the key, so a certificate made anew from them changes nothing.
         let mut params = CertificateParams::default();
@@ -62,7 +42,7 @@ impl Authority {
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         let data = [("ca.crt".to_owned(), params.self_signed(&key)?.pem())];
         let published = ConfigMap {
-            metadata: named(CA_CONFIG_MAP),
+            metadata: ObjectMeta { name: Some(CA_CONFIG_MAP.to_owned()), ..ObjectMeta::default() },
             data: Some(data.into()),
             ..ConfigMap::default()
         };

@@ -104,6 +104,12 @@ fn the_schemas_take_the_objects_and_the_operator_the_ledger() {
     lasting.as_object_mut().unwrap().retain(|key, _| key.contains('.'));
     assert_keeps(&lasting, &serde_json::from_str(&now).unwrap(), "ledger");
 
+    // Many may read ConfigMaps, and the key gives every job's secret.
+    let key = pbs.sh(
+        "kubectl get secret -n kube-pbs kube-pbs-signing-key -o jsonpath={.data.key} | base64 -d",
+    );
+    assert!(!pbs.sh("kubectl get configmaps -A -o json").contains(&key), "{key}");
+
     pbs.apply("stand-in", json!({"script": "true"}));
     pbs.await_phase("stand-in", "Succeeded");
     // Under the policy, only the operator may write a status.

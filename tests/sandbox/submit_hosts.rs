@@ -81,6 +81,7 @@ fn under_cgroups_a_host_outside_submits_until_it_is_revoked() {
     for forbidden in [
         "create token kube-pbs-agent",
         "get secret kube-pbs-ca",
+        "get secret kube-pbs-signing-key",
         "get configmap kube-pbs-ledger",
         "get pbsjobs",
     ] {

@@ -70,7 +70,7 @@ rules:
     verbs: [get, update, patch]
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [kube-pbs-ca]
+    resourceNames: [kube-pbs-ca, kube-pbs-signing-key]
     verbs: [get]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

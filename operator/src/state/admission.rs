@@ -27,12 +27,12 @@ pub struct Guard {
 
 /// A key that only the operator's namespace holds.
 #[derive(Debug, Clone, Default)]
-pub struct Secret(pub [u64; 2]);
+pub struct Secret(pub String);
 
 impl Secret {
     /// The hash is cut short, which also keeps it from being extended.
     pub fn sign(&self, message: &impl Serialize) -> String {
-        let digest = Sha256::digest(serde_json::to_vec(&(self.0, message)).unwrap_or_default());
+        let digest = Sha256::digest(serde_json::to_vec(&(&self.0, message)).unwrap_or_default());
         format!("{digest:x}")[..32].to_owned()
     }
 
@@ -154,4 +154,15 @@ impl State {
 
 fn remark_for(refusal: Refusal) -> Remark {
     Remark::new(reason_to_wait(&refusal).unwrap_or(Reason::Refused), refusal)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stored jobs and accounting records carry signatures, which a later version must accept.
+    #[test]
+    fn a_signature_is_half_the_sha256_of_the_key_and_the_message_as_json() {
+        assert_eq!(Secret("key".into()).sign(&("tasks", 7)), "0c0c0d8293a9c647caec4e785f8b6c0c");
+    }
 }

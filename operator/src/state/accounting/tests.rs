@@ -6,7 +6,13 @@ use super::*;
 use crate::state::Secret;
 
 fn operator(secret: u64) -> State {
-    State::new("kube-pbs".into(), 1, 1, Secret([secret, 0]), Timestamp::from_second(900).unwrap())
+    State::new(
+        "kube-pbs".into(),
+        1,
+        1,
+        Secret(secret.to_string()),
+        Timestamp::from_second(900).unwrap(),
+    )
 }
 
 fn entry(ended_at: i64) -> Entry {
