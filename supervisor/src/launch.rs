@@ -33,24 +33,27 @@ use crate::{
     sys, tasks, terminal,
 };
 
-/// Writes a file that the job's user reads from the run's directory.
-pub(crate) fn give(account: &Account, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+fn write_new(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
     let write = || {
         let mut file = File::create_new(path)?;
         file.write_all(bytes)?;
-        file.set_permissions(Permissions::from_mode(mode))?;
-        fchown(&file, Some(account.uid), None)
+        file.set_permissions(Permissions::from_mode(mode)).map(|()| file)
     };
     at(path, write())
+}
+
+/// Writes a file in the run's directory that belongs to the job's user.
+pub(crate) fn give(account: &Account, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    at(path, fchown(write_new(path, bytes, mode)?, Some(account.uid), None))
 }
 
 /// Makes the job's files and its scratch directory.
 pub(crate) fn stage(task: &Task) -> io::Result<()> {
     let account = &task.program.account;
-    task.program
-        .files
-        .iter()
-        .try_for_each(|(path, text)| give(account, path, text.as_bytes(), 0o644))?;
+    // These are not the user's to change, since root's epilogues read the node file.
+    for (path, text) in &task.program.files {
+        write_new(path, text.as_bytes(), 0o644)?;
+    }
     if let Some(Exec::Script { text, .. }) = &task.program.exec {
         give(account, &script_in(&task.directory), text.as_bytes(), 0o500)?;
         Mark::of(task).create(account)?;

@@ -58,6 +58,12 @@ fn jobs_run_as_their_user_and_users_are_kept_apart() {
         1,
         "Permission denied",
     );
+    // Root's epilogues trust the node file.
+    pbs.refuses(
+        &format!("nodes=$(echo $KUBE_PBS_SANDBOX/n1/runs/*/1.pbs); {AS_ANN} chmod 666 $nodes"),
+        1,
+        "Operation not permitted",
+    );
     pbs.patch("pbsserver/pbs", json!({"queryOtherJobs": true}));
     assert!(!pbs.sh(&format!("{AS_BOB} qstat -f 1")).contains("hunter2"));
     assert_has(&pbs.await_state("1", 'R'), "hunter2");
