@@ -22,11 +22,14 @@ fn login(shell: &Path) -> Command {
     command
 }
 
+fn is_csh(shell: &Path) -> bool {
+    shell.to_string_lossy().ends_with("csh")
+}
+
 /// A line for after the profile, which often sets `PATH` from nothing.
 pub(crate) fn set_path(shell: &Path, commands_dir: &Path) -> io::Result<String> {
-    let set =
-        if shell.to_string_lossy().ends_with("csh") { "setenv PATH " } else { "export PATH=" };
-    Ok(format!("{set}{}:\"$PATH\"", quoted(commands_dir)?))
+    let set = if is_csh(shell) { "setenv PATH " } else { "export PATH=" };
+    Ok(format!("{set}{}:\"$PATH\"", quoted(shell, commands_dir)?))
 }
 
 /// Dash drops the variables in which Bash exports functions, as it cannot name them. They get past it
@@ -65,13 +68,25 @@ impl Mark {
     }
 
     /// Without a word to print, some `csh`s print no newline either.
-    fn command(&self) -> io::Result<String> {
-        Ok(format!("echo . >> {}", quoted(&self.0)?))
+    fn command(&self, shell: &Path) -> io::Result<String> {
+        Ok(format!("echo . >> {}", quoted(shell, &self.0)?))
     }
 }
 
-fn quoted(path: &Path) -> io::Result<String> {
-    shlex::try_quote(&path.to_string_lossy()).map(Into::into).map_err(io::Error::other)
+fn quoted(shell: &Path, word: impl AsRef<OsStr>) -> io::Result<String> {
+    let word = word.as_ref().to_string_lossy();
+    // This also refuses what no shell can take.
+    let for_sh = shlex::try_quote(&word).map_err(io::Error::other)?;
+    if !is_csh(shell) || word.is_empty() {
+        return Ok(for_sh.into());
+    }
+    // Within quotes, csh still expands `!` and has other rules for backslashes.
+    let escape = |letter: char| match letter {
+        '\n' => "'\\\n'".to_owned(),
+        _ if letter.is_ascii_alphanumeric() || !letter.is_ascii() => letter.to_string(),
+        _ => format!("\\{letter}"),
+    };
+    Ok(word.chars().map(escape).collect())
 }
 
 pub(crate) fn command_for(exec: &Exec, task: &Task) -> io::Result<Command> {
@@ -92,12 +107,12 @@ pub(crate) fn command_for(exec: &Exec, task: &Task) -> io::Result<Command> {
         // every shell, and leaves the script's `#!` line in force. `exec` saves a process.
         Exec::Script { shell, args, commands_dir, .. } => {
             let script = script_in(&task.directory).display().to_string();
-            let words = shlex::try_join([&script].into_iter().chain(args).map(String::as_str))
-                .map_err(io::Error::other)?;
+            let words = [&script].into_iter().chain(args).map(|word| quoted(shell, word));
+            let words = words.collect::<io::Result<Vec<_>>>()?.join(" ");
             let input = File::from(memfd_create("job", MemfdFlags::CLOEXEC)?);
             command = login(shell);
             let restore = carry_functions(shell, &task.program, &mut command);
-            let (path, mark) = (set_path(shell, commands_dir)?, Mark::of(task).command()?);
+            let (path, mark) = (set_path(shell, commands_dir)?, Mark::of(task).command(shell)?);
             let line = format!("{path}; {mark}; exec {restore}{words} < /dev/null\n");
             input.write_all_at(line.as_bytes(), 0)?;
             command.stdin(input);

@@ -33,5 +33,26 @@ fn tcsh_and_zsh_run_a_script_with_its_arguments_and_status() {
         // Before this, tcsh warns that it has no terminal.
         assert_has(&pbs.read(&format!("job.o{job}")), &format!("{output}\ntask"));
         assert_has(&pbs.read(&format!("job.e{job}")), "oops");
+
+        let awkward = [
+            "hi!there",
+            r"x\y",
+            "",
+            "$HOME `id` ~ *",
+            "two\nlines",
+            "it's \"é\"",
+            "a\tb;#",
+            "^a^b",
+        ];
+        pbs.write(
+            "words",
+            awkward.map(|word| format!("'{}'", word.replace('\'', r"'\''"))).join(" "),
+        );
+        let job = pbs.qsub(
+            &format!(r#"{} -F "$(cat words)""#, options_for(shell)),
+            "#!/bin/sh\nprintf '[%s]' \"$@\"\n",
+        );
+        assert_has(&pbs.await_state(&job, 'C'), "exit_status = 0");
+        assert_has(&pbs.read(&format!("job.o{job}")), &format!("[{}]", awkward.join("][")));
     }
 }
