@@ -57,8 +57,8 @@ agent:
     requests: {cpu: 10m, memory: 64Mi}
   nodeSelector: {}
   tolerations: []
-  # On each host: job records, guests' files and the binary. It must allow execution. Drain
-  # the nodes before changing it: an agent ends the jobs that it has no record of.
+  # On each host: a new or empty local directory that allows execution, for job records, guests' files and
+  # the binary. After a change, an agent starts only once `kube-pbs clean-host --state-dir OLD` has run there.
   stateDir: /var/lib/kube-pbs
   # On each host: where qsub and the other commands are linked. Files of others are left alone.
   linkDir: /usr/local/bin

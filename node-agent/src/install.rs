@@ -50,6 +50,15 @@ impl Places {
         (fs::canonicalize(self.keeper()).ok() != Some(keeper)).then_some(other.state_dir)
     }
 
+    /// Whether the state directory has files that are not an agent's. One that was wiped in part is
+    /// still known by the `claim` on the host.
+    fn is_anothers(&self, claim: &Path) -> bool {
+        let is_ours = spool::incarnation_in(&self.state_dir).exists()
+            || fs::read_link(claim).is_ok_and(|target| target == self.commands().join(PROGRAM));
+        let mut entries = fs::read_dir(&self.state_dir).into_iter().flatten().flatten();
+        !is_ours && entries.any(|entry| entry.file_name() != "lost+found")
+    }
+
     /// Each link, and what it leads to.
     fn links(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
         COMMANDS
@@ -125,6 +134,13 @@ pub fn claim_host(places: &Places) -> io::Result<()> {
             old = old.display()
         )));
     }
+    // The agent would close it to other users, and `clean-host` would delete it.
+    if places.is_anothers(claim) {
+        return Err(io::Error::other(format!(
+            "{} holds files that are not the agent's; set agent.stateDir to a new or empty directory",
+            places.state_dir.display()
+        )));
+    }
     let _ = fs::remove_file(claim);
     at(claim, claim.parent().map_or(Ok(()), fs::create_dir_all))?;
     at(claim, symlink(places.commands().join(PROGRAM), claim))
@@ -151,15 +167,17 @@ pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
     let lock = at(&places.state_dir, File::open(&places.state_dir))?;
     let runs = spool::runs_in(&places.state_dir);
     // Guards against a mistyped directory, since all of it is about to go.
-    at(&runs, fs::metadata(&runs))?;
+    let incarnation = spool::incarnation_in(&places.state_dir);
+    at(&incarnation, fs::metadata(&incarnation))?;
     lock.try_lock().map_err(|_| {
         io::Error::other("the node agent is still running here; uninstall the chart first")
     })?;
     let undelivered = places.state_dir.join(spool::UNDELIVERED);
     if fs::read_dir(&undelivered).is_ok_and(|mut jobs| jobs.next().is_some()) {
         return Err(io::Error::other(format!(
-            "the jobs listed in {} have output that exists only on this host; save it, and empty that directory",
-            undelivered.display()
+            "the jobs listed in {} have output that exists only on this host, there or in {}; save it, and empty the first directory",
+            undelivered.display(),
+            places.state_dir.join(spool::KEPT_OUTPUT).display()
         )));
     }
     let outbox = places.state_dir.join(accounting::DIRECTORY);
@@ -172,14 +190,20 @@ pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
         )));
     }
     let is_live = |entry: &fs::DirEntry| matches!(record::read(&entry.path()), Ok(Some((_, state))) if !matches!(state, RunState::Ended(_)));
-    match fs::read_dir(&runs)?.flatten().filter(is_live).count() {
-        live @ 1.. if !kill_jobs => {
-            return Err(io::Error::other(format!(
-                "jobs still running here: {live}; wait for them, or add --kill-jobs"
-            )));
-        }
-        _ => pbs_supervisor::end_every_run(&runs, "kube-pbs was removed from the node")?,
+    let live = fs::read_dir(&runs)?.flatten().filter(is_live).count();
+    if live > 0 && !kill_jobs {
+        return Err(io::Error::other(format!(
+            "jobs still running here: {live}; wait for them, or add --kill-jobs"
+        )));
     }
+    if let Some(output) = spool::spooled_output_in(&places.state_dir)? {
+        return Err(io::Error::other(format!(
+            "{} has a job's output that was never delivered; move that directory out of {}",
+            output.display(),
+            places.state_dir.display()
+        )));
+    }
+    pbs_supervisor::end_every_run(&runs, "kube-pbs was removed from the node")?;
     let pool = Pool::of_host()?;
     Fence::new(pool.clone(), pool.host_cpus()?, &places.state_dir).set(&Default::default())?;
     keeper::stop(&places.keeper())?;
@@ -210,5 +234,25 @@ mod tests {
         assert_eq!(new.other_state_dir(&link), Some(old.state_dir.clone()));
         fs::remove_dir_all(&old.state_dir).unwrap();
         assert_eq!(new.other_state_dir(&link), None);
+    }
+
+    #[test]
+    fn a_directory_with_others_files_is_not_taken_over() {
+        let host = tempfile::tempdir().unwrap();
+        let places =
+            Places { state_dir: host.path().join("scratch"), link_dir: host.path().into() };
+        let claim = host.path().join("claim");
+        assert!(!places.is_anothers(&claim));
+        fs::create_dir_all(places.state_dir.join("lost+found")).unwrap();
+        assert!(!places.is_anothers(&claim));
+        fs::create_dir(places.state_dir.join("runs")).unwrap();
+        assert!(places.is_anothers(&claim));
+
+        symlink(places.commands().join(PROGRAM), &claim).unwrap();
+        assert!(!places.is_anothers(&claim));
+        // A reboot takes the claim away.
+        fs::remove_file(&claim).unwrap();
+        spool::Spool::open(&places.state_dir).unwrap();
+        assert!(!places.is_anothers(&claim));
     }
 }

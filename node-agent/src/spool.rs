@@ -8,16 +8,15 @@ use std::{
     str::FromStr,
 };
 
-use pbs_protocol::Guest;
-use pbs_protocol::Milestone;
-use pbs_supervisor::{Account, Pool, at};
+use pbs_protocol::{Guest, Milestone};
+use pbs_supervisor::{Account, Pool, at, record};
 use pbs_syntax::{RunId, Stream};
 use uuid::Uuid;
 
 const RUNS: &str = "runs";
 const GUEST_HOMES: &str = "guests";
 pub const UNDELIVERED: &str = "undelivered";
-const KEPT_OUTPUT: &str = "output";
+pub const KEPT_OUTPUT: &str = "output";
 const BOOKMARKS: &str = "bookmarks";
 const MOST_BOOKMARKS: usize = 4096;
 
@@ -46,8 +45,7 @@ impl Spool {
         let lock = File::open(root)?;
         lock.lock()?;
 
-        // It lies among the runs, so whatever wipes them wipes it too.
-        let path = root.join(RUNS).join("incarnation");
+        let path = incarnation_in(root);
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let incarnation = match fs::read_to_string(&path).unwrap_or_default().strip_prefix(&boot) {
             Some(known) if !known.is_empty() => known.to_owned(),
@@ -174,6 +172,22 @@ pub fn private_directory(path: &Path, account: &Account) -> io::Result<()> {
 
 pub fn runs_in(state_dir: &Path) -> PathBuf {
     state_dir.join(RUNS)
+}
+
+/// It lies among the runs, so whatever wipes them wipes it too. Only a state directory has one.
+pub fn incarnation_in(state_dir: &Path) -> PathBuf {
+    runs_in(state_dir).join("incarnation")
+}
+
+/// A directory with output that a recorded run has spooled, and that no agent has delivered.
+pub fn spooled_output_in(state_dir: &Path) -> io::Result<Option<PathBuf>> {
+    let has_bytes = |file: fs::DirEntry| file.metadata().is_ok_and(|file| file.len() > 0);
+    Ok(fs::read_dir(runs_in(state_dir))?
+        .flatten()
+        .filter_map(|run| record::read(&run.path()).ok().flatten())
+        .filter(|(header, _)| header.spools)
+        .map(|(header, _)| state_dir.join(KEPT_OUTPUT).join(header.run.job.to_string()))
+        .find(|spool| fs::read_dir(spool).is_ok_and(|files| files.flatten().any(has_bytes))))
 }
 
 /// Ends a stopped sandbox agent's jobs and removes their cgroups.
