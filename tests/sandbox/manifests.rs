@@ -63,6 +63,7 @@ fn a_bad_manifest_fails_alone_and_says_why() {
     }
     for (name, spec, words) in [
         ("typo", json!({"script": "#PBS -l waltime=60\ntrue"}), "write walltime=60"),
+        ("terminal", json!({"script": "#PBS -I\ntrue"}), "use qsub -I"),
         ("range", json!({"script": "true", "array": "9-1"}), "\"9-1\" is not a range"),
         (
             "user",

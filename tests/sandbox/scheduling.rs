@@ -49,7 +49,13 @@ fn switches_hold_jobs_back_and_say_so_and_priority_comes_before_arrival() {
 #[test]
 fn a_queue_with_an_unreadable_setting_says_so_and_fails_no_job() {
     let pbs = Sandbox::start();
-    pbs.patch("pbsqueue/batch", json!({"resourcesMax": {"walltime": "1h"}}));
+    pbs.patch("pbsqueue/batch", json!({"routeDestinations": ["other"]}));
+    pbs.until("kubectl get pbsqueue batch -o json", "only a route queue has routeDestinations");
+    pbs.patch(
+        "pbsqueue/batch",
+        json!({"routeDestinations": null, "resourcesMax": {"walltime": "1h"}}),
+    );
+    pbs.until("kubectl get pbsqueue batch -o json", "the limit on walltime");
     pbs.sh("kubectl wait --for=condition=Stalled pbsqueue/batch");
     pbs.apply("patient", json!({"script": "echo $PBS_WALLTIME"}));
     pbs.await_status("pbsjob/patient", "reason", "QueueDisabled");

@@ -281,8 +281,14 @@ impl State {
         defaults
     }
 
-    /// The default or limit that cannot be read, if there is one. That is no fault of any job.
+    /// The setting that cannot be followed, if there is one. That is no fault of any job.
     pub(super) fn problem_with(&self, queue: &PbsQueueSpec) -> Option<Refusal> {
+        // It would run the jobs itself, without its destinations' limits.
+        if !queue.is_route() && !queue.route_destinations.is_empty() {
+            return Some(ErrorCode::BadInput.because(
+                "only a route queue has routeDestinations; set queueType to route, or remove them",
+            ));
+        }
         let bounds =
             self.maximum_of(queue).check_as_bounds().and(queue.resources_min.check_as_bounds());
         bounds.and_then(|()| Request::parse(&self.defaults_of(queue), &mut Vec::new())).err()

@@ -12,8 +12,8 @@ use pbs_crds::{
 };
 use pbs_protocol::{JobContext, RunAs};
 use pbs_syntax::{
-    IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList, RunId,
-    ServerName, Terms, Usage,
+    ErrorCode, IndexSet, JobId, JobNumber, JobOptions, NodeName, Part, Refusal, ResourceList,
+    RunId, ServerName, Terms, Usage,
 };
 use uuid::Uuid;
 
@@ -288,6 +288,10 @@ impl Job {
         }
         let terms = options.validate(&mut self.warnings);
         self.options = Arc::new(options);
+        if self.options.interactive && self.submission.is_none() {
+            return Err(ErrorCode::BadInput
+                .because("a manifest has no terminal, so it cannot be interactive; use qsub -I"));
+        }
         self.terms = Some(terms?);
         self.not_before = self.options.not_before(self.created_at)?;
         Ok(())
