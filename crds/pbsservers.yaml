@@ -41,8 +41,8 @@ spec:
                 type: boolean
               aclHosts:
                 description: >-
-                  With `aclHostEnable`, the only submit hosts that `qsub` works on. `-name` shuts
-                  one out.
+                  With `aclHostEnable`, the only hosts that `qsub` works on, nodes whose jobs
+                  call it included. `-name` shuts one out. Manifests and kubeconfigs are not affected.
                 items:
                   type: string
                 type: array

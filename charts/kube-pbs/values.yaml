@@ -55,6 +55,8 @@ agent:
   # Jobs run outside the agent's pod, and count against none of this.
   resources:
     requests: {cpu: 10m, memory: 64Mi}
+  # Where the privileged agent runs; by default on every untainted Linux node. Select the same Nodes in
+  # server.nodeTemplates, or the others wait for an agent for ever.
   nodeSelector: {}
   tolerations: []
   # On each host: a new or empty local directory that allows execution, for job records, guests' files and

@@ -88,7 +88,8 @@ pub struct PbsServerSpec {
     pub max_slot_limit: Option<u32>,
     /// Set to false to switch `aclUsers` off.
     pub acl_user_enable: Option<bool>,
-    /// With `aclHostEnable`, the only submit hosts that `qsub` works on. `-name` shuts one out.
+    /// With `aclHostEnable`, the only hosts that `qsub` works on, nodes whose jobs call it included.
+    /// `-name` shuts one out. Manifests and kubeconfigs are not affected.
     pub acl_hosts: Vec<String>,
     /// Set to true to switch `aclHosts` on.
     pub acl_host_enable: Option<bool>,

@@ -12,4 +12,4 @@ metadata:
 spec:
   priority: 100
   maxRunning: 4
-  resourcesMax: {walltime: "00:30:00", nodect: 2}
+  resourcesMax: {walltime: "00:30:00", nodect: 2, procct: 64}
