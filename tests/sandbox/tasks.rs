@@ -103,9 +103,9 @@ fn an_interactive_job_has_a_real_terminal() {
     assert_has(&pbs.sh("script -qec 'qsub -I -x \"test -t 0 && expr 6 \\* 7\"' /dev/null"), "42");
 
     // Not SIGTERM, on which `qsub` would delete the job too.
-    let endless = "timeout -s KILL 120 qsub -I -d . -S /bin/sh -x 'echo $$ > yes.pid; exec yes'";
+    let endless = "timeout -s KILL 120 qsub -I -d . -S /bin/sh -x 'echo $PBS_JOBID > yes.id; echo $$ > yes.pid; exec yes'";
     pbs.sh(&format!("({endless} && echo 0 > code || echo $? > code) | grep -m 1 ^y"));
     assert_eq!(pbs.read("code"), "0", "qsub did not end quietly when its pipe closed");
-    assert_has(&pbs.await_state("3", 'C'), "deleted at request of");
+    assert_has(&pbs.await_state(&pbs.read("yes.id"), 'C'), "deleted at request of");
     await_gone(&pbs.read("yes.pid"));
 }
