@@ -11,13 +11,10 @@ use crate::{
     environment::{self, Environment},
     host::{Host, decline, refuse},
     spawner::connect_to,
+    spool::spool_name,
 };
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-
-fn spool_name(job: &JobContext, stream: Stream) -> String {
-    format!("{}.{}", job.id, if stream == Stream::Output { "OU" } else { "ER" })
-}
 
 impl Host {
     pub fn output_file(
@@ -41,7 +38,7 @@ impl Host {
 
     /// Where output waits until it has been delivered to the submit host.
     pub fn spool_file(&self, job: &JobContext, stream: Stream) -> PathBuf {
-        self.spool.kept_output(job.uid).join(spool_name(job, stream))
+        self.spool.kept_output(job.uid).join(spool_name(job.id, stream))
     }
 
     pub async fn answer(
@@ -49,14 +46,15 @@ impl Host {
         question: Question,
         node: &NodeName,
     ) -> Result<Option<OutputChunk>, String> {
-        let is_only_looking = matches!(
-            question,
-            Question::File {
-                file: JobFile::Output(_) | JobFile::Spool(_),
-                operation: FileOperation::Read { .. },
-                ..
-            }
-        );
+        let may_be_missing = match &question {
+            Question::File { job, file, operation: FileOperation::Read { .. } } => match file {
+                JobFile::Output(_) => true,
+                // If it is there, its user was known once, and the name service may be away.
+                JobFile::Spool(stream) => self.spool_file(job, *stream).symlink_metadata().is_err(),
+                _ => false,
+            },
+            _ => false,
+        };
         let ask = async {
             let mut connection = match question {
                 Question::File { job, file, operation } => {
@@ -84,7 +82,7 @@ impl Host {
             }
             Ok(FileReply::Missing) => Ok(None),
             // A job that cannot start here has written nothing.
-            Err(Outcome { cause: pbs_syntax::Cause::LaunchFailed, .. }) if is_only_looking => {
+            Err(Outcome { cause: pbs_syntax::Cause::LaunchFailed, .. }) if may_be_missing => {
                 Ok(None)
             }
             Ok(FileReply::Failed(message)) | Err(Outcome { message, .. }) => {
@@ -122,7 +120,7 @@ impl Host {
             JobFile::Output(stream) => stream_file(stream)?,
             // The name may be a later job's by now.
             JobFile::LateOutput(stream) => {
-                aside = Some(spool_name(job, stream));
+                aside = Some(spool_name(job.id, stream));
                 stream_file(stream)?
             }
             JobFile::Spool(stream) => OutputFile::at(self.spool_file(job, stream)),

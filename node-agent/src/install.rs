@@ -51,10 +51,11 @@ impl Places {
     }
 
     /// Whether the state directory has files that are not an agent's. One that was wiped in part is
-    /// still known by the `claim` on the host.
-    fn is_anothers(&self, claim: &Path) -> bool {
+    /// still known by the `links` that lead into it.
+    fn is_anothers(&self, links: &[PathBuf]) -> bool {
+        let program = self.commands().join(PROGRAM);
         let is_ours = spool::incarnation_in(&self.state_dir).exists()
-            || fs::read_link(claim).is_ok_and(|target| target == self.commands().join(PROGRAM));
+            || links.iter().flat_map(fs::read_link).any(|target| target == program);
         let mut entries = fs::read_dir(&self.state_dir).into_iter().flatten().flatten();
         !is_ours && entries.any(|entry| entry.file_name() != "lost+found")
     }
@@ -135,7 +136,7 @@ pub fn claim_host(places: &Places) -> io::Result<()> {
         )));
     }
     // The agent would close it to other users, and `clean-host` would delete it.
-    if places.is_anothers(claim) {
+    if places.is_anothers(&links) {
         return Err(io::Error::other(format!(
             "{} holds files that are not the agent's; set agent.stateDir to a new or empty directory",
             places.state_dir.display()
@@ -175,9 +176,8 @@ pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
     let undelivered = places.state_dir.join(spool::UNDELIVERED);
     if fs::read_dir(&undelivered).is_ok_and(|mut jobs| jobs.next().is_some()) {
         return Err(io::Error::other(format!(
-            "the jobs listed in {} have output that exists only on this host, there or in {}; save it, and empty the first directory",
-            undelivered.display(),
-            places.state_dir.join(spool::KEPT_OUTPUT).display()
+            "the jobs listed in {} have output that exists only on this host, there or in output/ beside it; save it, and empty that directory",
+            undelivered.display()
         )));
     }
     let outbox = places.state_dir.join(accounting::DIRECTORY);
@@ -196,14 +196,19 @@ pub fn clean_host(places: &Places, kill_jobs: bool) -> io::Result<()> {
             "jobs still running here: {live}; wait for them, or add --kill-jobs"
         )));
     }
-    if let Some(output) = spool::spooled_output_in(&places.state_dir)? {
+    let end_runs = || pbs_supervisor::end_every_run(&runs, "kube-pbs was removed from the node");
+    // First, since jobs print as they die. Otherwise a refusal leaves the records as they are.
+    if live > 0 {
+        end_runs()?;
+    }
+    if let Some(output) = spool::spooled_output_in(&places.state_dir) {
         return Err(io::Error::other(format!(
             "{} has a job's output that was never delivered; move that directory out of {}",
             output.display(),
             places.state_dir.display()
         )));
     }
-    pbs_supervisor::end_every_run(&runs, "kube-pbs was removed from the node")?;
+    end_runs()?;
     let pool = Pool::of_host()?;
     Fence::new(pool.clone(), pool.host_cpus()?, &places.state_dir).set(&Default::default())?;
     keeper::stop(&places.keeper())?;
@@ -241,18 +246,18 @@ mod tests {
         let host = tempfile::tempdir().unwrap();
         let places =
             Places { state_dir: host.path().join("scratch"), link_dir: host.path().into() };
-        let claim = host.path().join("claim");
-        assert!(!places.is_anothers(&claim));
+        let links = [host.path().join("claim")];
+        assert!(!places.is_anothers(&links));
         fs::create_dir_all(places.state_dir.join("lost+found")).unwrap();
-        assert!(!places.is_anothers(&claim));
+        assert!(!places.is_anothers(&links));
         fs::create_dir(places.state_dir.join("runs")).unwrap();
-        assert!(places.is_anothers(&claim));
+        assert!(places.is_anothers(&links));
 
-        symlink(places.commands().join(PROGRAM), &claim).unwrap();
-        assert!(!places.is_anothers(&claim));
+        symlink(places.commands().join(PROGRAM), &links[0]).unwrap();
+        assert!(!places.is_anothers(&links));
         // A reboot takes the claim away.
-        fs::remove_file(&claim).unwrap();
+        fs::remove_file(&links[0]).unwrap();
         spool::Spool::open(&places.state_dir).unwrap();
-        assert!(!places.is_anothers(&claim));
+        assert!(!places.is_anothers(&links));
     }
 }

@@ -3,10 +3,10 @@
 use std::{collections::BTreeSet, convert::Infallible, fs, time::Duration};
 
 use pbs_protocol::{Stage, Transfer};
-use pbs_syntax::{JobId, RunId};
+use pbs_syntax::RunId;
 use uuid::Uuid;
 
-use crate::host::Host;
+use crate::{host::Host, spool::spooled_job};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(600);
@@ -28,12 +28,9 @@ impl Host {
     }
 
     async fn deliver_output_of(&self, job: Uuid) {
-        // The files are named by `spool_file`.
         let elements = || -> BTreeSet<Option<u32>> {
             let files = fs::read_dir(self.spool.kept_output(job)).into_iter().flatten().flatten();
-            let ids =
-                files.filter_map(|file| file.path().file_stem()?.to_str()?.parse::<JobId>().ok());
-            ids.map(|id| id.index()).collect()
+            files.filter_map(|file| Some(spooled_job(&file.path())?.index())).collect()
         };
         for index in elements() {
             let transfer =

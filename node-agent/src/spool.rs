@@ -9,14 +9,14 @@ use std::{
 };
 
 use pbs_protocol::{Guest, Milestone};
-use pbs_supervisor::{Account, Pool, at, record};
-use pbs_syntax::{RunId, Stream};
+use pbs_supervisor::{Account, Pool, at};
+use pbs_syntax::{JobId, RunId, Stream};
 use uuid::Uuid;
 
 const RUNS: &str = "runs";
 const GUEST_HOMES: &str = "guests";
 pub const UNDELIVERED: &str = "undelivered";
-pub const KEPT_OUTPUT: &str = "output";
+const KEPT_OUTPUT: &str = "output";
 const BOOKMARKS: &str = "bookmarks";
 const MOST_BOOKMARKS: usize = 4096;
 
@@ -116,7 +116,8 @@ impl Spool {
     /// For when the job has been deleted. It may take long.
     pub fn discard_output(&self, job: Uuid) -> io::Result<()> {
         let (kept, undelivered) = (self.kept_output(job), self.undelivered(job));
-        if undelivered.exists() {
+        // The mark is missing if the disk was full, or the node was away when the job ended.
+        if undelivered.exists() || holds_spooled_output(&kept) {
             fs::rename(kept, undelivered)
         } else if kept.exists() {
             pbs_supervisor::remove_users_tree(&kept)
@@ -179,15 +180,27 @@ pub fn incarnation_in(state_dir: &Path) -> PathBuf {
     runs_in(state_dir).join("incarnation")
 }
 
-/// A directory with output that a recorded run has spooled, and that no agent has delivered.
-pub fn spooled_output_in(state_dir: &Path) -> io::Result<Option<PathBuf>> {
-    let has_bytes = |file: fs::DirEntry| file.metadata().is_ok_and(|file| file.len() > 0);
-    Ok(fs::read_dir(runs_in(state_dir))?
-        .flatten()
-        .filter_map(|run| record::read(&run.path()).ok().flatten())
-        .filter(|(header, _)| header.spools)
-        .map(|(header, _)| state_dir.join(KEPT_OUTPUT).join(header.run.job.to_string()))
-        .find(|spool| fs::read_dir(spool).is_ok_and(|files| files.flatten().any(has_bytes))))
+/// Delivery removes a spool file, so one that has any bytes is their only copy.
+fn holds_spooled_output(directory: &Path) -> bool {
+    fs::read_dir(directory).into_iter().flatten().flatten().any(|file| {
+        spooled_job(&file.path()).is_some() && file.metadata().is_ok_and(|file| file.len() > 0)
+    })
+}
+
+/// A job's directory with output that has not been delivered, if there is one.
+pub fn spooled_output_in(state_dir: &Path) -> Option<PathBuf> {
+    let jobs = fs::read_dir(state_dir.join(KEPT_OUTPUT)).ok()?.flatten();
+    jobs.map(|job| job.path()).find(|job| holds_spooled_output(job))
+}
+
+pub fn spool_name(job: JobId, stream: Stream) -> String {
+    format!("{job}.{}", if stream == Stream::Output { "OU" } else { "ER" })
+}
+
+/// The job or element whose output this is, if the file has a [`spool_name`].
+pub fn spooled_job(file: &Path) -> Option<JobId> {
+    file.extension().filter(|stream| *stream == "OU" || *stream == "ER")?;
+    file.file_stem()?.to_str()?.parse().ok()
 }
 
 /// Ends a stopped sandbox agent's jobs and removes their cgroups.
@@ -219,5 +232,24 @@ mod tests {
         spool.prune_bookmarks();
         let kept = (0..=newest).filter(|attempt| bookmark(*attempt).exists());
         assert!(kept.eq(newest / 2 + 1..=newest));
+    }
+
+    #[test]
+    fn a_deleted_jobs_output_goes_unless_it_was_to_be_delivered() {
+        let root = tempfile::tempdir().unwrap();
+        let spool = Spool::open(root.path()).unwrap();
+        for (name, text, is_kept) in [
+            ("7[2].pbs.ER", "result", true),
+            ("7.pbs.OU", "", false),
+            ("guest.o7", "result", false),
+        ] {
+            let job = Uuid::new_v4();
+            fs::create_dir(spool.kept_output(job)).unwrap();
+            fs::write(spool.kept_output(job).join(name), text).unwrap();
+            assert_eq!(spooled_output_in(root.path()).is_some(), is_kept, "{name}");
+            spool.discard_output(job).unwrap();
+            assert!(!spool.kept_output(job).exists());
+            assert_eq!(spool.undelivered(job).join(name).exists(), is_kept, "{name}");
+        }
     }
 }

@@ -27,6 +27,8 @@ pub struct Errand {
 pub struct Questions {
     open: Mutex<HashMap<(NodeName, u64), oneshot::Sender<Reply>>>,
     tickets: AtomicU64,
+    /// Late output of one job from two nodes passes through one draft, so they take turns.
+    late_turns: [Mutex<()>; 32],
 }
 
 impl Questions {
@@ -62,6 +64,9 @@ impl Questions {
     /// Spooled output is removed once its copy is on disk; any other file stays.
     pub async fn copy(&self, errand: &Errand, from: &Place, to: &Place) -> Result<(), String> {
         let (job, attempt, mut offset) = (&errand.job, errand.attempt, 0);
+        let turn = &self.late_turns[job.uid.as_u128() as usize % self.late_turns.len()];
+        let _turn =
+            if matches!(to.1, JobFile::LateOutput(_)) { Some(turn.lock().await) } else { None };
         let mode = loop {
             let chunk = match (
                 self.about_file(job, from, FileOperation::Read { offset }).await?,

@@ -79,6 +79,18 @@ impl Destination {
     pub(crate) fn open(&self, truncate: bool) -> io::Result<File> {
         open_to_append(&self.path(), truncate)
     }
+
+    /// Opens the file that the job has written. A mount may have come or gone meanwhile, and a new
+    /// spool file would be delivered in place of what went straight there.
+    pub(crate) fn reopen(&self) -> io::Result<File> {
+        let path = self.path();
+        match &self.spool {
+            Some((spool, _)) if *spool == path || spool.exists() => {
+                File::options().append(true).open(spool)
+            }
+            _ => open_to_append(&path, false),
+        }
+    }
 }
 
 /// A user's tree can be deep enough to overflow the stack of `remove_dir_all`, but not that of `rm`.
@@ -151,7 +163,16 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
             }
             FileAction::Rename { to, mode } => rename(to, *mode)?,
             FileAction::Place => {
-                rename(beside.as_ref().filter(|_| proper.exists()).unwrap_or(&proper), None)?
+                // Each of a job's attempts may have left output on another node.
+                let numbered = |n: u32| Some(beside.as_ref()?.with_added_extension(n.to_string()));
+                let mut names = [proper.clone()]
+                    .into_iter()
+                    .chain(beside.clone())
+                    .chain((2..).map_while(numbered));
+                rename(
+                    &names.find(|name| !name.exists()).ok_or(io::ErrorKind::AlreadyExists)?,
+                    None,
+                )?
             }
             FileAction::Sync => at(&path, File::open(&path)?.sync_all())?,
             FileAction::Remove => at(&path, fs::remove_file(&path))?,
@@ -176,6 +197,20 @@ mod tests {
             assert_eq!(fs::metadata(&path).unwrap().mode() & 0o077, 0);
         }
         assert_eq!(fs::read_to_string(&path).unwrap(), "secret");
+    }
+
+    #[test]
+    fn last_words_go_where_the_job_wrote_whatever_is_mounted_now() {
+        let directory = tempfile::tempdir().unwrap();
+        let [proper, spool] = ["out", "spool"].map(|name| directory.path().join(name));
+        let stream = |shared: &[&Path]| Destination {
+            file: OutputFile::at(proper.clone()),
+            spool: Some((spool.clone(), shared.iter().map(Into::into).collect())),
+        };
+        assert!(stream(&[]).reopen().is_err() && !spool.exists());
+        fs::write(&spool, "first ").unwrap();
+        stream(&[directory.path()]).reopen().unwrap().write_all(b"last").unwrap();
+        assert_eq!(fs::read_to_string(&spool).unwrap(), "first last");
     }
 
     #[test]

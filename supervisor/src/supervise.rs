@@ -297,7 +297,7 @@ impl<'a> Supervisor<'a> {
             }
             for (stream, bytes) in streams.iter().zip(&words).filter(|(_, bytes)| !bytes.is_empty())
             {
-                let _ = stream.open(false).and_then(|mut file| file.write_all(bytes));
+                let _ = stream.reopen().and_then(|mut file| file.write_all(bytes));
             }
             let mut places =
                 streams.iter().map(|stream| stream.path()).chain([task.header.scratch.clone()]);

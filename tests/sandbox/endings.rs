@@ -145,7 +145,10 @@ fn a_launch_that_hangs_is_tried_again_and_output_is_delivered_late() {
         pbs.qsub("-l nodes=n2 -o away/out -e away/err", "rmdir away; echo late; echo sorry >&2");
     assert_has(&pbs.await_state(&job, 'C'), "not all files were delivered");
     pbs.restart("n2");
-    pbs.sh("mkdir back; echo newer > back/err; mv back away");
+    pbs.sh("mkdir back; echo newer > back/err; echo earlier > back/err.2.pbs.ER; mv back away");
     pbs.until("ls $KUBE_PBS_SANDBOX/n2/undelivered | wc -l", "0");
-    assert_eq!(pbs.sh("cd away; ls; cat *"), "err\nerr.2.pbs.ER\nout\nnewer\nsorry\nlate");
+    assert_eq!(
+        pbs.sh("cd away; ls; cat *"),
+        "err\nerr.2.pbs.ER\nerr.2.pbs.ER.2\nout\nnewer\nearlier\nsorry\nlate"
+    );
 }

@@ -66,17 +66,8 @@ fn a_plain_install_works_and_a_reinstall_repeats_no_number() {
     pbs.sh("kubectl get crd/pbsjobs.kube-pbs.io validatingadmissionpolicy/kube-pbs");
     let clean = "/usr/local/bin/kube-pbs clean-host";
     // As a job leaves it that ends after the agent has gone.
-    let record =
-        include_str!("../stored/0.1/record-ended").replace(r#""spools":false"#, r#""spools":true"#);
-    let header: serde_json::Value =
-        serde_json::from_str(record.trim().lines().next().unwrap()).unwrap();
-    let run = header["run"].as_str().unwrap();
-    let output = format!("/var/lib/kube-pbs/output/{}", run.split('.').next().unwrap());
-    pbs.write("record", &record);
-    pbs.on_node("n2", &format!(
-        "cd /var/lib/kube-pbs/runs; mkdir {run} {output}; cp {}/record {run}; echo result > {output}/1.OU",
-        pbs.directory.path().display()
-    ));
+    let output = "/var/lib/kube-pbs/output/88fd1b0a-b9cd-4821-8bfa-68c6b1631661";
+    pbs.on_node("n2", &format!("mkdir {output}; echo result > {output}/1.pbs.OU"));
     pbs.refuses(&format!("on-node n2 '{clean}'"), 1, &format!("{output} has a job's output"));
     pbs.on_node("n2", &format!("mv {output} /tmp; {clean}"));
     assert_eq!(pbs.on_node("n2", "ls /usr/local/bin; ls -d /var/lib/kube-pbs /sys/fs/cgroup/*/kube-pbs 2> /dev/null || pgrep -x kube-pbs || true"), "");
