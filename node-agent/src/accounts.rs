@@ -12,6 +12,9 @@ use tokio::{process::Command, sync::OnceCell};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const CACHE_TIME: Duration = Duration::from_secs(30);
+/// `getent` says the same of a deleted user as of one whose directory server is away. For this
+/// long, a user that it once knew is taken for the second.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 #[derive(Debug, thiserror::Error)]
@@ -29,17 +32,35 @@ type Cached = (Instant, Arc<OnceCell<String>>);
 pub struct Accounts {
     /// Answers by command line. A burst of launches waits for one look-up.
     cache: Mutex<HashMap<Vec<String>, Cached>>,
+    /// The users that have been found, and since when each has been missing.
+    known: Mutex<HashMap<String, Option<Instant>>>,
 }
 
 impl Accounts {
     /// Looks a user up by name or by uid.
     pub async fn user(&self, key: &str) -> Result<Account, LookupError> {
-        let entry = self.ask(&["getent", "--", "passwd", key]).await?;
+        let entry = self.doubt_absence(key, self.ask(&["getent", "--", "passwd", key]).await)?;
         let mut account = parse_passwd(&entry)
             .ok_or_else(|| LookupError::Failed(format!("odd entry for {key}")))?;
         let groups = self.ask(&["id", "-G", "--", &account.name]).await?;
         account.groups = groups.split_whitespace().filter_map(|gid| gid.parse().ok()).collect();
         Ok(account)
+    }
+
+    fn doubt_absence(
+        &self,
+        key: &str,
+        answer: Result<String, LookupError>,
+    ) -> Result<String, LookupError> {
+        let mut known = self.known.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        if answer.is_ok() {
+            known.insert(key.to_owned(), None);
+        } else if let (Err(LookupError::Unknown), Some(since)) = (&answer, known.get_mut(key))
+            && since.get_or_insert_with(Instant::now).elapsed() < LONGEST_OUTAGE
+        {
+            return Err(LookupError::Failed(format!("it no longer knows the user {key}")));
+        }
+        answer
     }
 
     pub async fn group(&self, name: &str) -> Result<u32, LookupError> {
@@ -119,5 +140,15 @@ mod tests {
         assert_eq!(accounts.group_name(1_987_654).await, "1987654");
         assert!(accounts.answer_to(&["getent", "--", "group", "1987654"]).initialized());
         assert!(matches!(accounts.group("1987654").await, Err(LookupError::Unknown)));
+    }
+
+    #[tokio::test]
+    async fn a_user_who_vanishes_is_the_nodes_fault_for_a_while() {
+        let (accounts, name) = (Accounts::default(), "no-such-user");
+        assert!(matches!(accounts.user(name).await, Err(LookupError::Unknown)));
+        accounts.doubt_absence(name, Ok(String::new())).unwrap();
+        assert!(matches!(accounts.user(name).await, Err(LookupError::Failed(_))));
+        accounts.known.lock().unwrap().insert(name.into(), Some(Instant::now() - LONGEST_OUTAGE));
+        assert!(matches!(accounts.user(name).await, Err(LookupError::Unknown)));
     }
 }
