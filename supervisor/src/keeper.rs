@@ -5,6 +5,7 @@
 //! one with the job's uid. One namespace for all keeps pids, and names like `/tmp/x.$$`, unique.
 
 use std::{
+    ffi::CString,
     fs::{self, File},
     io,
     os::{
@@ -17,6 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use procfs::{FromBufRead, MountEntry};
 use rustix::{
     fs::Mode,
     mount::{self, MountFlags, MountPropagationFlags},
@@ -158,13 +160,27 @@ pub fn keep(directory: &Path) -> io::Result<()> {
     Err(io::Error::other("the jobs' namespace has ended"))
 }
 
+/// Where the host hides users' processes from each other, so must the jobs' own `/proc`.
+fn hosts_proc_options() -> io::Result<CString> {
+    // Any user can make a FUSE mount whose name is not UTF-8.
+    let table = String::from_utf8_lossy(&fs::read("/proc/mounts")?).into_owned();
+    let mounts = Vec::<MountEntry>::from_buf_read(table.as_bytes()).map_err(io::Error::other)?;
+    let options =
+        mounts.into_iter().rfind(|mount| mount.fs_file == "/proc").map(|top| top.fs_mntops);
+    let hiding =
+        options.into_iter().flatten().filter(|(name, _)| name == "hidepid" || name == "gid");
+    let words: Vec<_> =
+        hiding.filter_map(|(name, value)| Some(format!("{name}={}", value?))).collect();
+    Ok(CString::new(words.join(","))?)
+}
+
 fn hold_namespace(directory: &Path) -> io::Result<std::convert::Infallible> {
     mount::mount(
         "proc",
         "/proc",
         "proc",
         MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC,
-        None,
+        hosts_proc_options()?.as_c_str(),
     )?;
     sys::disown_children();
     let (_handle, socket) = socket_in(directory)?;

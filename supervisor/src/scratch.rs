@@ -2,7 +2,7 @@
 
 use std::{
     fs, io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, lchown, symlink},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, lchown, symlink},
     path::{Path, PathBuf},
 };
 
@@ -22,6 +22,13 @@ pub(crate) fn make(path: &Path, uid: u32) -> io::Result<()> {
         Err(_) if fs::symlink_metadata(path).is_ok_and(is_the_jobs) => Ok(()),
         Err(error) => Err(error),
     }
+}
+
+/// While the file is open, `systemd-tmpfiles` leaves a long job's old files alone.
+pub(crate) fn protect(path: &Path) -> Option<fs::File> {
+    let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+    let directory = fs::File::options().read(true).custom_flags(flags).open(path).ok()?;
+    directory.try_lock_shared().ok().map(|()| directory)
 }
 
 /// A link, since reading one cannot block, whatever a user has put in its place.

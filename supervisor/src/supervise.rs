@@ -63,8 +63,10 @@ fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
     drop(agent);
     // An agent that died before this point may have a successor that never saw the directory.
     let is_known = supervisor.family.link.publish(RunState::Preparing);
+    let protection = scratch::protect(&task.header.scratch);
     let mut outcome = is_known
         .then(|| supervisor.run_between_hooks().unwrap_or_else(|error| not_started(&error)));
+    drop(protection);
     let _ = cell.remove();
     let (path, node) = (&task.header.scratch, &task.header.slice.node);
     scratch::release(path, node, || {

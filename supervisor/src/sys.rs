@@ -64,6 +64,22 @@ pub(crate) fn outlive_polite_signals() {
     block_only(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
 }
 
+/// Replaces the session keyring, which would otherwise be the agent's container's, and so every
+/// job's. It fails only where keyrings are of no use to a job either.
+pub(crate) fn join_new_keyring() {
+    // SAFETY: a null name asks for a keyring without one.
+    unsafe {
+        libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, ptr::null::<c_char>())
+    };
+}
+
+/// Puts the user's own keyring within the session's reach, as a login does.
+pub(crate) fn link_users_keyring() {
+    let (user, session) = (libc::KEY_SPEC_USER_KEYRING, libc::KEY_SPEC_SESSION_KEYRING);
+    // SAFETY: touches no memory.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_LINK, user, session) };
+}
+
 pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsafe, and that flag is taken out.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)

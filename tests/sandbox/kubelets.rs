@@ -72,6 +72,8 @@ fn a_plain_install_works_and_a_reinstall_repeats_no_number() {
     pbs.on_node("n2", &format!("mv {output} /tmp; {clean}"));
     assert_eq!(pbs.on_node("n2", "ls /usr/local/bin; ls -d /var/lib/kube-pbs /sys/fs/cgroup/*/kube-pbs 2> /dev/null || pgrep -x kube-pbs || true"), "");
 
+    // A node has a PID namespace, and so a `/proc`, of its own.
+    pbs.on_node("n2", "mount -o remount,hidepid=2 /proc");
     let notes = pbs.sh("helm install kube-pbs $REPO/charts/kube-pbs --namespace kube-pbs --wait");
     assert_has(&notes, "server.submitHosts");
     assert_has(&pbs.sh("helm test kube-pbs --namespace kube-pbs"), "Succeeded");
@@ -86,6 +88,8 @@ fn a_plain_install_works_and_a_reinstall_repeats_no_number() {
         &format!("Hello from job {id} on n"),
     );
     crate::dashboard::works_through_kubernetes(&pbs, &by("visitor", "exec kubectl-pbs dashboard"));
+    pbs.apply("nosy", json!({"script": "test ! -e /proc/1", "resources": {"nodes": "n2"}}));
+    pbs.await_phase("nosy", "Succeeded");
 
     add_users(&pbs, &["n1", "n2"]);
     pbs.sh(&format!("{HELM_UPGRADE} --set 'server.submitHosts={{n2}}'"));

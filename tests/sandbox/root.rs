@@ -79,6 +79,15 @@ fn jobs_run_as_their_user_and_users_are_kept_apart() {
     assert_has(&pbs.await_state("3", 'C'), "Permission denied");
     assert_eq!(pbs.read("job.o1"), "ann lab ann yes");
 
+    // Credentials in a session keyring are not for the next user's job.
+    let keyrings = [AS_ANN, AS_BOB].map(|user| {
+        let job = pbs.sh(&format!(
+            "{user} qsub -W block=true -N keys -- awk '/ _ses: / {{ print $1 }}' /proc/keys"
+        ));
+        pbs.sh(&format!("cat keys.o{}", job.trim_end_matches(".pbs")))
+    });
+    assert!(!keyrings[0].is_empty() && keyrings[0] != keyrings[1], "{keyrings:?}");
+
     pbs.patch("pbsserver/pbs", json!({"systemUsers": []}));
     pbs.refuses("qsub job", 177, "root is a system account");
     for (name, user, words) in
@@ -87,6 +96,33 @@ fn jobs_run_as_their_user_and_users_are_kept_apart() {
         pbs.apply(name, json!({"script": "true", "user": user}));
         assert_has(pbs.await_phase(name, "Failed")["comment"].as_str().unwrap(), words);
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_long_jobs_files_outlast_a_cleaner_and_an_outage_of_the_name_service() {
+    let (mut command, homes) = with_users();
+    command.arg(BINARY);
+    let pbs = Sandbox::start_with(command, &[]);
+    pbs.patch("pbsserver/pbs", json!({"sharedPaths": []}));
+    pbs.write(
+        "job",
+        format!("echo precious; cd $PBS_O_WORKDIR; echo $TMPDIR > scratch; {UNTIL_GATE}"),
+    );
+    pbs.sh(&format!("{AS_ANN} qsub -l nodes=n2 -o out -j oe job"));
+    // This is how `systemd-tmpfiles` asks whether it may clean a directory.
+    let scratch = pbs.await_file("scratch");
+    pbs.refuses(&format!("flock --nonblock --conflict-exit-code 9 {scratch} true"), 9, "");
+
+    let passwd = homes.path().join("passwd");
+    let everyone = fs::read_to_string(&passwd).unwrap();
+    fs::write(&passwd, everyone.replace("\nann:", "\nnot-ann:")).unwrap();
+    // A new agent has no earlier answer to go by.
+    pbs.restart("n2");
+    pbs.open_gate();
+    assert_has(&pbs.await_state("1", 'C'), "not all files were delivered");
+    fs::write(&passwd, everyone).unwrap();
+    pbs.until("cat out", "precious");
 }
 
 #[test]
