@@ -114,10 +114,19 @@ impl Writer {
                 self.in_own_ledger("move the ledger on", || self.ledger.raise_to(least)).await;
                 self.state.tell(|state| state.resign("the restore is confirmed")).await;
             }
-            Effect::ReserveGuest(namespace) => {
+            Effect::ReserveGuest { key, gone } => {
                 let uid =
-                    insist("reserve a guest's uid", || self.ledger.reserve_guest(&namespace)).await;
-                self.state.tell(move |state| state.set_guest(namespace, uid)).await;
+                    insist("reserve a guest's uid", || self.ledger.reserve_guest(&key, &gone))
+                        .await;
+                self.state.tell(move |state| state.set_guest(key, uid)).await;
+            }
+            Effect::KeepNode(name) => {
+                let nodes = Api::<PbsNode>::all(self.client);
+                let patch = Patch::Merge(json!({"metadata": {"ownerReferences": null}}));
+                log_failure(
+                    "keep a PbsNode",
+                    call(nodes.patch(name.as_str(), &PatchParams::default(), &patch)).await,
+                );
             }
             Effect::CreateNode(name, owner) => {
                 let mut node = PbsNode::new(name.as_str(), Default::default());

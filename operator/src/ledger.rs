@@ -108,11 +108,15 @@ impl Ledger {
         .await
     }
 
-    pub async fn reserve_guest(&self, namespace_uid: &str) -> kube::Result<u32> {
+    /// The newest entry has the highest uid, so dropping those that are `gone` frees none.
+    pub async fn reserve_guest(&self, namespace_uid: &str, gone: &[String]) -> kube::Result<u32> {
         let key = format!("{GUEST}{namespace_uid}");
         let entries = update(&self.api, |entries| {
             let next = guests(entries).map(|(_, uid)| uid + 1).fold(FIRST_GUEST_UID, u64::max);
-            entries.entry(key.clone()).or_insert(next);
+            if !entries.contains_key(&key) {
+                entries.insert(key.clone(), next);
+                gone.iter().for_each(|gone| _ = entries.remove(&format!("{GUEST}{gone}")));
+            }
         });
         Ok(entries.await?[&key] as u32)
     }

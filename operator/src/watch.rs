@@ -100,7 +100,8 @@ impl Watches {
             state.set_machine(name.as_str().into(), node.map(Into::into))
         });
         this.follow_by_name::<Namespace>(|state, name, namespace| {
-            state.set_namespace(name, namespace.and_then(|namespace| namespace.uid()))
+            let identity = namespace.and_then(|it| Some((it.uid()?, it.creation_timestamp()?.0)));
+            state.set_namespace(name, identity)
         });
         this.follow_by_name::<PbsQueue>(State::set_queue);
         this.follow_by_name::<PbsReservation>(State::set_reservation);

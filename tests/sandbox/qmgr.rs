@@ -95,6 +95,8 @@ fn switches_and_pbsnodes_change_what_runs() {
         format!("{:20} {:26} fan <3> & psu, ordered", "n1", "offline")
     );
     assert_has(&pbs.sh("pbsnodes -x n1"), "<note>fan &lt;3&gt; &amp; psu, ordered</note>");
+    // Only a PbsNode with no settings goes with its Node.
+    pbs.until(r#"kubectl get pbsnodes -o jsonpath='{range .items[*]}{.metadata.name}={.metadata.ownerReferences[*].kind},{end}'"#, "n1=,n2=Node,");
     assert_has(&pbs.sh("qterm; qstart batch"), "Scheduling is off");
     pbs.await_state(&job, 'Q');
     qmgr(&pbs, "set server scheduling = true");

@@ -63,7 +63,8 @@ const READ: &str = "
             AND ($4::bigint IS NULL OR number = $4)
             AND ($5::bigint IS NULL OR element = $5)
             AND (cardinality($6::text[]) = 0 OR owner = ANY($6))
-            AND ($7 OR guest_of IS NULL AND owner = $8 OR guest_of = $9)
+            AND ($7 OR guest_of IS NULL AND owner = $8
+                OR guest_of = $9 AND created_at >= to_timestamp($11::bigint))
         ORDER BY ended_at, serial LIMIT $10
     ) r ORDER BY ended_at, serial";
 
@@ -238,6 +239,7 @@ impl Database {
                         &scope.user,
                         &scope.guest_of,
                         &(ROWS_AT_ONCE as i64),
+                        &scope.guest_since.as_second(),
                     ],
                 )
                 .await?;

@@ -26,6 +26,8 @@ pub enum Caller {
 pub struct Rights<'a> {
     pub user: Option<&'a str>,
     pub guest_of: Option<&'a str>,
+    /// When that namespace was created.
+    pub guest_since: Timestamp,
     /// The caller's node and uid there.
     pub origin: Option<(&'a NodeName, u32)>,
     pub role: Role,
@@ -42,7 +44,9 @@ impl Rights<'_> {
     pub fn owns(&self, job: &Job) -> bool {
         match &job.user {
             Some(user) => self.user == Some(user),
-            None => self.guest_of == Some(job.guest_namespace()),
+            None => {
+                self.guest_of == Some(job.guest_namespace()) && self.guest_since <= job.created_at
+            }
         }
     }
 
@@ -102,6 +106,7 @@ impl State {
                 return Ok(Rights {
                     user,
                     guest_of,
+                    guest_since: self.guests.since(guest_of.unwrap_or_default()),
                     origin: None,
                     role: claims.role,
                     is_anyone: false,
@@ -137,6 +142,7 @@ impl State {
         Ok(Rights {
             user: Some(user),
             guest_of: None,
+            guest_since: Timestamp::MAX,
             origin: Some((node, uid)),
             role,
             is_anyone: is_submit_host && uid == 0,

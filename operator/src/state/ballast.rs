@@ -190,9 +190,10 @@ impl State {
         let is_needed = node.machine.is_some()
             && (!node.holds.is_empty() || node.facts.is_some() && !node.is_offline());
         let is_guard = |block: &Block| block.requests == Requests::default();
-        // What it held as a shared node goes only when the guard has taken over.
-        let is_guarded =
-            node.tenancy.blocks.values().any(|block| is_guard(block) && block.is_running);
+        // What it held as a shared node goes only when its jobs of that time have ended, and the
+        // guard has taken over.
+        let is_guarded = !node.holds.values().any(|slice| slice.fenced)
+            && node.tenancy.blocks.values().any(|block| is_guard(block) && block.is_running);
         let spare = node.tenancy.blocks.iter().filter(|(_, block)| {
             block.uid.is_some() && (!is_needed || is_guarded && !is_guard(block))
         });

@@ -387,7 +387,7 @@ impl Job {
                 uid: self.submission.as_ref().and_then(|submission| submission.uid),
                 may_be_system: system_users.contains(name),
             },
-            None => RunAs::Guest(guests.of(self.guest_namespace())?),
+            None => RunAs::Guest(guests.of(self.guest_namespace(), self.created_at)?),
         };
         Some(JobContext {
             uid: self.key.uid,

@@ -85,7 +85,13 @@ pub enum Effect {
     /// Move the ledger on at least this far, and begin a new term.
     Leap(pbs_protocol::Milestone),
     /// Give the namespace with this UID a guest; answer with [`State::set_guest`].
-    ReserveGuest(String),
+    ReserveGuest {
+        key: String,
+        /// Those of namespaces that no longer exist, which the ledger can drop.
+        gone: Vec<String>,
+    },
+    /// Let the `PbsNode` outlive its Node.
+    KeepNode(NodeName),
     /// With the UID of the Node, which owns it.
     CreateNode(NodeName, Option<String>),
     /// If that fails, answer with [`State::give_up_block`].

@@ -419,7 +419,8 @@ impl State {
 
     /// Rests a node that has turned a launch down, and for long one that fails launch after launch.
     pub(super) fn judge_node(&mut self, name: &NodeName, run: RunId, outcome: &Outcome) {
-        let owner = self.jobs.get(&run.job).map(|job| job.owner().to_owned()).unwrap_or_default();
+        let job = self.jobs.get(&run.job);
+        let owner = job.map(|job| job.owner().to_owned()).unwrap_or_default();
         let node = self.nodes.entry(name.clone()).or_default();
         // One user's bad jobs must not be able to take a node out.
         let is_new_evidence = match outcome.cause {
@@ -429,8 +430,14 @@ impl State {
             _ => return node.failures.clear(),
         };
         if is_new_evidence && node.failures.len() >= FAILURES_IN_A_ROW {
-            let cause =
-                format!("launch after launch has failed, the last because {}", outcome.message);
+            // Everyone sees a node's trouble, and such a message names the user's paths.
+            let last = match outcome.cause {
+                Cause::LaunchFailed => {
+                    job.map(|job| format!("; the comment of job {} says why", job.id()))
+                }
+                _ => Some(format!(", the last because {}", outcome.message)),
+            };
+            let cause = format!("launch after launch has failed{}", last.unwrap_or_default());
             node.failures.clear();
             (node.resting_until, node.disgrace) = (Some(self.now + LONG_REST), Some(cause.clone()));
             self.warn_about_node(name, "LaunchesFailing", &cause);

@@ -49,12 +49,14 @@ impl State {
         !self.restoration.is_vouched_for && self.restoration.ahead.is_empty()
     }
 
-    /// What an administrator must do, if nodes remember more than the store has.
+    /// What an administrator must do, if nodes remember more than the store has. Under any other
+    /// field manager, Flux would take the annotation off again.
     pub(super) fn restore_notice(&self) -> Option<String> {
         let (node, _) = self.restoration.ahead.first_key_value()?;
         Some(format!(
             "{node} remembers a later state than the API server has, as after a restore from a backup, so nothing \
-             is started or ended; to go on, a manager runs: kubectl annotate --overwrite pbsserver pbs {ANNOTATION}={}",
+             is started or ended; to go on, a manager runs: kubectl annotate --overwrite pbsserver pbs {ANNOTATION}={} \
+             --field-manager=flux-client-side-apply",
             self.restoration.opening_mark
         ))
     }

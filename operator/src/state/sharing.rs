@@ -156,14 +156,13 @@ impl State {
     pub(super) fn update_shares(&mut self) {
         for (name, node) in self.nodes.iter_mut().filter(|(_, node)| node.is_shared) {
             let share = node.share();
-            node.limit_memory(
-                node.tenancy
-                    .blocks
-                    .values()
-                    .filter(|block| block.is_running)
-                    .map(|block| block.requests.bytes)
-                    .sum(),
-            );
+            let running = node.tenancy.blocks.values().filter(|block| block.is_running);
+            let ballast: u64 = running.map(|block| block.requests.bytes).sum();
+            // Jobs keep what they were given even if their ballast is deleted.
+            let booked = self.scheduler.node(name).map_or(0, |books| books.used().memory);
+            if ballast > 0 {
+                node.limit_memory(ballast.max(booked));
+            }
             self.scheduler.update_node(name, |books| books.share = Some(share));
         }
     }

@@ -14,7 +14,7 @@ use super::{
     Effect, State,
     admission::NO_POLICY,
     nodes::NodeEntry,
-    templates::{self, DEDICATED_TAINT, Machine},
+    templates::{self, DEDICATED_TAINT},
 };
 
 /// The least time between two writes of one object: if only its counts have changed, and otherwise.
@@ -208,10 +208,17 @@ impl State {
         let from = self.summaries.next_node.take().map_or(Bound::Unbounded, Bound::Included);
         let mut nodes = self.nodes.range((from, Bound::Unbounded));
         for (name, node) in nodes.by_ref().take(NODES_PER_TICK) {
-            let is_dedicated = self.sharing.is_possible && node.is_expected() && !node.is_shared;
-            let is_tainted =
-                |machine: &Machine| machine.taints.iter().any(|taint| taint.key == DEDICATED_TAINT);
-            if node.machine.as_ref().is_some_and(|machine| is_tainted(machine) != is_dedicated) {
+            let is_tainted = node
+                .machine
+                .iter()
+                .flat_map(|machine| &machine.taints)
+                .any(|taint| taint.key == DEDICATED_TAINT);
+            // Neither an agent that is away nor a new template may let pods onto unfenced jobs' cores.
+            let is_still_needed = node.template.is_some() && !node.is_shared
+                || node.holds.values().any(|slice| !slice.fenced);
+            let is_dedicated = self.sharing.is_possible
+                && if is_tainted { is_still_needed } else { node.is_expected() && !node.is_shared };
+            if node.machine.is_some() && is_tainted != is_dedicated {
                 changes.push((
                     ("taint", name.to_string()),
                     true,
@@ -228,6 +235,15 @@ impl State {
                 );
                 continue;
             };
+            // A Node that registers anew must not take `offline` and the other settings away.
+            let is_the_nodes = matches!(object.owner_references(), [owner] if owner.kind == "Node");
+            if is_the_nodes && object.spec != Default::default() {
+                changes.push((
+                    ("kept node", name.to_string()),
+                    true,
+                    Effect::KeepNode(name.clone()),
+                ));
+            }
             let (stored, status) =
                 (object.status.clone().unwrap_or_default(), self.node_status(name, node));
             if status != stored {

@@ -9,6 +9,8 @@ use tokio::sync::mpsc::Receiver;
 
 use super::*;
 
+mod changing_cluster;
+
 /// An operator of the given term, with a queue and no nodes yet.
 fn operator(term: u64) -> State {
     let mut state = State::new(
@@ -20,7 +22,7 @@ fn operator(term: u64) -> State {
     );
     state.set_guard(Some(Guard { since: Timestamp::UNIX_EPOCH }));
     state.set_queue("q".into(), Some(from_value(json!({"metadata": {}, "spec": {}})).unwrap()));
-    state.set_namespace("default".into(), Some("0".into()));
+    state.set_namespace("default".into(), Some(("0".into(), Timestamp::UNIX_EPOCH)));
     state.set_guest("0".into(), 1);
     state
 }

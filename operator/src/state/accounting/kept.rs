@@ -1,5 +1,6 @@
 //! Records made from the finished jobs in memory, and the view of a job made from its records.
 
+use jiff::Timestamp;
 use pbs_crds::{PbsJobStatus, Reason, Submission};
 use pbs_protocol::{Answer, JobView, Record, RecordQuery, Tally};
 use pbs_syntax::JobOptions;
@@ -16,6 +17,7 @@ pub struct Scope {
     pub is_everyones: bool,
     pub user: Option<String>,
     pub guest_of: Option<String>,
+    pub guest_since: Timestamp,
 }
 
 fn summary_of(job: &Job) -> Option<Record> {
@@ -42,6 +44,7 @@ impl State {
             is_everyones: rights.may_list_all(),
             user: rights.user.map(str::to_owned),
             guest_of: rights.guest_of.map(str::to_owned),
+            guest_since: rights.guest_since,
         })
     }
 
