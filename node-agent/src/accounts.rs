@@ -13,8 +13,9 @@ use tokio::{process::Command, sync::OnceCell};
 const TIMEOUT: Duration = Duration::from_secs(20);
 const CACHE_TIME: Duration = Duration::from_secs(30);
 /// `getent` says the same of a deleted user as of one whose directory server is away. For this
-/// long, a user that it once knew is taken for the second.
-const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
+/// long, a user that it once knew is taken for the second. A deleted user's waiting jobs hold
+/// the node up meanwhile.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(120);
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 #[derive(Debug, thiserror::Error)]
