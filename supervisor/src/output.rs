@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io::{self, Read, Seek, SeekFrom, Write},
+    io::{self, BufReader, Read, Seek, SeekFrom, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -59,6 +59,26 @@ fn open_draft(path: &Path, is_first: bool) -> io::Result<File> {
         let _ = fs::remove_file(path);
     }
     at(path, File::options().append(true).create_new(is_first).mode(0o600).open(path))
+}
+
+/// The first free name for a late `draft`, since each attempt may have left output on another node.
+/// A delivery that is repeated finds its own copy. That is never `proper`, which a job may have open.
+fn name_for_late(draft: &Path, proper: &Path, beside: &Path) -> PathBuf {
+    let bytes = |path: &Path| {
+        File::open(path).map(|file| BufReader::new(file).bytes().map_while(Result::ok))
+    };
+    let is_copy = |name: &Path| {
+        name.is_file() && bytes(name).is_ok_and(|old| bytes(draft).is_ok_and(|new| old.eq(new)))
+    };
+    if !proper.exists() {
+        return proper.to_owned();
+    }
+    let (mut name, mut number) = (beside.to_owned(), 1);
+    while name.exists() && !is_copy(&name) {
+        number += 1;
+        name = beside.with_added_extension(number.to_string());
+    }
+    name
 }
 
 impl Destination {
@@ -163,16 +183,8 @@ pub(crate) fn serve(request: &FileRequest) -> FileReply {
             }
             FileAction::Rename { to, mode } => rename(to, *mode)?,
             FileAction::Place => {
-                // Each of a job's attempts may have left output on another node.
-                let numbered = |n: u32| Some(beside.as_ref()?.with_added_extension(n.to_string()));
-                let mut names = [proper.clone()]
-                    .into_iter()
-                    .chain(beside.clone())
-                    .chain((2..).map_while(numbered));
-                rename(
-                    &names.find(|name| !name.exists()).ok_or(io::ErrorKind::AlreadyExists)?,
-                    None,
-                )?
+                let beside = beside.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
+                rename(&name_for_late(&path, &proper, beside), None)?
             }
             FileAction::Sync => at(&path, File::open(&path)?.sync_all())?,
             FileAction::Remove => at(&path, fs::remove_file(&path))?,
@@ -211,6 +223,21 @@ mod tests {
         fs::write(&spool, "first ").unwrap();
         stream(&[directory.path()]).reopen().unwrap().write_all(b"last").unwrap();
         assert_eq!(fs::read_to_string(&spool).unwrap(), "first last");
+    }
+
+    #[test]
+    fn late_output_replaces_only_a_copy_of_itself() {
+        let directory = tempfile::tempdir().unwrap();
+        let [draft, proper, beside] =
+            ["part", "out", "out.OU"].map(|name| directory.path().join(name));
+        for (text, name) in
+            [("a", "out"), ("a", "out.OU"), ("a", "out.OU"), ("ab", "out.OU.2"), ("ab", "out.OU.2")]
+        {
+            fs::write(&draft, text).unwrap();
+            let found = name_for_late(&draft, &proper, &beside);
+            assert_eq!(found, directory.path().join(name));
+            fs::rename(&draft, found).unwrap();
+        }
     }
 
     #[test]
