@@ -149,8 +149,6 @@ pub(crate) fn enter_job(task: &Task, cell: &Cell) -> Result<(), Outcome> {
     // Lowering the score can be forbidden, which leaves the job no worse off.
     let _ =
         fs::write("/proc/self/oom_score_adj", if task.header.slice.bounded { "0" } else { "1000" });
-    // Made by root, so that it counts against no user's quota of keys.
-    sys::join_new_keyring();
     set_limits(&task.program.limits).and_then(|()| become_user(&task.program.account)).map_err(
         |error| failed(task, Outcome::BAD_START, "set the job's limits and user", error, ""),
     )?;

@@ -52,6 +52,8 @@ pub(crate) fn supervise(task: Box<Task>, agent: UnixStream) -> io::Result<()> {
 }
 
 fn supervise_one(task: &Task, mut agent: UnixStream) -> io::Result<Next> {
+    // One for the run's script, tasks and prologues, made by root so that it counts against no user's quota.
+    crate::sys::join_new_keyring();
     let cell = Cell::of(&task.header);
     let mut supervisor = match Supervisor::prepare(task, &cell, agent.try_clone()?) {
         Ok(supervisor) => supervisor,

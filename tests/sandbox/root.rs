@@ -79,15 +79,6 @@ fn jobs_run_as_their_user_and_users_are_kept_apart() {
     assert_has(&pbs.await_state("3", 'C'), "Permission denied");
     assert_eq!(pbs.read("job.o1"), "ann lab ann yes");
 
-    // Credentials in a session keyring are not for the next user's job.
-    let keyrings = [AS_ANN, AS_BOB].map(|user| {
-        let job = pbs.sh(&format!(
-            "{user} qsub -W block=true -N keys -- awk '/ _ses: / {{ print $1 }}' /proc/keys"
-        ));
-        pbs.sh(&format!("cat keys.o{}", job.trim_end_matches(".pbs")))
-    });
-    assert!(!keyrings[0].is_empty() && keyrings[0] != keyrings[1], "{keyrings:?}");
-
     pbs.patch("pbsserver/pbs", json!({"systemUsers": []}));
     pbs.refuses("qsub job", 177, "root is a system account");
     for (name, user, words) in
@@ -96,6 +87,25 @@ fn jobs_run_as_their_user_and_users_are_kept_apart() {
         pbs.apply(name, json!({"script": "true", "user": user}));
         assert_has(pbs.await_phase(name, "Failed")["comment"].as_str().unwrap(), words);
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_keyring_is_shared_by_a_jobs_tasks_and_by_no_other_job() {
+    let (mut command, _homes) = with_users();
+    command.arg(BINARY);
+    let pbs = Sandbox::start_with(command, &["--nodes=1"]);
+    // A user sees the session keyrings that it possesses, and no other of root's.
+    let show = "awk '/ _ses: / { print $1 }' /proc/keys";
+    pbs.write("job", format!("{show}; pbsdsh {show}"));
+    let [first, second] = ["first", "second"].map(|name| {
+        pbs.sh(&format!("{AS_ANN} qsub -W block=true -o {name} job"));
+        let seen = pbs.read(name);
+        let [script, task] = seen.lines().collect::<Vec<_>>()[..] else { panic!("{seen}") };
+        assert_eq!(script, task);
+        seen
+    });
+    assert_ne!(first, second);
 }
 
 #[test]

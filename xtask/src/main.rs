@@ -109,6 +109,9 @@ fn left_out() -> Vec<(&'static str, &'static str)> {
     if is_root() && !has_cgroups() {
         left_out.push(("root::under_cgroups", "this machine has no writable cgroup v1"));
     }
+    if is_root() && fs::read("/proc/keys").unwrap_or_default().is_empty() {
+        left_out.push(("root::a_keyring", "this machine has no keyrings, or hides them"));
+    }
     if is_root() && !(has_cgroups() && has("apt-get")) {
         let tests =
             ["doctor::separate_hosts", "kubelets::", "mpi::", "sharing::", "submit_hosts::"];
