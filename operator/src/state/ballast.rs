@@ -192,8 +192,8 @@ impl State {
         let is_guard = |block: &Block| block.requests == Requests::default();
         // What it held as a shared node goes only when its jobs of that time have ended, and the
         // guard has taken over.
-        let is_guarded = !node.holds.values().any(|slice| slice.fenced)
-            && node.tenancy.blocks.values().any(|block| is_guard(block) && block.is_running);
+        let is_guarded =
+            !node.holds.values().any(|slice| slice.fenced) && node.running_blocks().any(is_guard);
         let spare = node.tenancy.blocks.iter().filter(|(_, block)| {
             block.uid.is_some() && (!is_needed || is_guarded && !is_guard(block))
         });

@@ -228,9 +228,8 @@ impl State {
             .values()
             .any(|slice| slice.threads != books.threads || slice.fenced && !node.is_shared);
         // A drain waits only for ballast that is there, so no job may start before it.
-        let awaits_guard = self.sharing.is_possible
-            && !node.is_shared
-            && !node.tenancy.blocks.values().any(|block| block.is_running);
+        let awaits_guard =
+            self.sharing.is_possible && !node.is_shared && node.running_blocks().next().is_none();
         books.available = node.connection.is_some()
             && !awaits_guard
             && node.resting_until.is_none()

@@ -76,6 +76,10 @@ impl NodeEntry {
         self.tenancy.blocks.values().map(|block| block.requests).sum()
     }
 
+    pub fn running_blocks(&self) -> impl Iterator<Item = &Block> {
+        self.tenancy.blocks.values().filter(|block| block.is_running)
+    }
+
     /// Under the static CPU manager, the slots that the kubelet has granted to these blocks.
     pub fn granted<'a>(&self, blocks: impl Iterator<Item = &'a Block>) -> Option<IndexSet> {
         let grants = self.host_report.grants.as_ref()?;
@@ -91,8 +95,8 @@ impl NodeEntry {
     }
 
     fn share(&self) -> Share {
-        let running = || self.tenancy.blocks.values().filter(|block| block.is_running);
-        let (held, reachable) = (running().map(|block| block.requests).sum(), self.reachable());
+        let held = self.running_blocks().map(|block| block.requests).sum();
+        let reachable = self.reachable();
         // Ballast comes in blocks, so one is free for a waiting pod only if no new job moves into it.
         let must_shrink =
             self.tenancy.claimed != Requests::default() && !reachable.covers(self.ballast());
@@ -100,7 +104,7 @@ impl NodeEntry {
             |requests| if must_shrink { Amount::default() } else { self.as_amount(requests) };
         Share {
             held: unless_shrinking(held),
-            only: self.granted(running()),
+            only: self.granted(self.running_blocks()),
             reachable: unless_shrinking(reachable.max(held)),
             pods: Amount {
                 cores: (self.tenancy.pods + self.tenancy.claimed)
@@ -156,8 +160,7 @@ impl State {
     pub(super) fn update_shares(&mut self) {
         for (name, node) in self.nodes.iter_mut().filter(|(_, node)| node.is_shared) {
             let share = node.share();
-            let running = node.tenancy.blocks.values().filter(|block| block.is_running);
-            let ballast: u64 = running.map(|block| block.requests.bytes).sum();
+            let ballast: u64 = node.running_blocks().map(|block| block.requests.bytes).sum();
             // Jobs keep what they were given even if their ballast is deleted.
             let booked = self.scheduler.node(name).map_or(0, |books| books.used().memory);
             if ballast > 0 {
