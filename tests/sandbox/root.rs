@@ -27,6 +27,13 @@ fn with_users() -> (Command, TempDir) {
     (command, homes)
 }
 
+/// Their homes, and root's sandbox in which they exist. Bound in this order, the sandbox ends first.
+fn start_with_users(options: &[&str]) -> (TempDir, Sandbox) {
+    let (mut command, homes) = with_users();
+    command.arg(BINARY);
+    (homes, Sandbox::start_with(command, options))
+}
+
 /// A sandbox with a disk of this size at `path`, seen only from [`INSIDE`]. It can clean up only
 /// once the test has unmounted that.
 fn with_small_disk(path: &str, size: &str) -> Sandbox {
@@ -40,9 +47,7 @@ fn with_small_disk(path: &str, size: &str) -> Sandbox {
 #[test]
 #[ignore = "needs root"]
 fn jobs_run_as_their_user_and_users_are_kept_apart() {
-    let (mut command, homes) = with_users();
-    command.arg(BINARY);
-    let pbs = Sandbox::start_with(command, &[]);
+    let (homes, pbs) = start_with_users(&[]);
     fs::write(homes.path().join("ann/.profile"), "export FROM_PROFILE=yes").unwrap();
     pbs.write("job", format!("echo $(id -un) $(id -Gn) $FROM_PROFILE; {UNTIL_GATE}"));
     pbs.sh(&format!("{AS_ANN} qsub -W group_list=lab -v SECRET=hunter2 job"));
@@ -92,9 +97,7 @@ fn jobs_run_as_their_user_and_users_are_kept_apart() {
 #[test]
 #[ignore = "needs root"]
 fn a_keyring_is_shared_by_a_jobs_tasks_and_by_no_other_job() {
-    let (mut command, _homes) = with_users();
-    command.arg(BINARY);
-    let pbs = Sandbox::start_with(command, &["--nodes=1"]);
+    let (_homes, pbs) = start_with_users(&["--nodes=1"]);
     // A user sees the session keyrings that it possesses, and no other of root's.
     let show = "awk '/ _ses: / { print $1 }' /proc/keys";
     pbs.write("job", format!("{show}; pbsdsh {show}"));
@@ -111,9 +114,7 @@ fn a_keyring_is_shared_by_a_jobs_tasks_and_by_no_other_job() {
 #[test]
 #[ignore = "needs root"]
 fn a_long_jobs_files_outlast_a_cleaner_and_an_outage_of_the_name_service() {
-    let (mut command, homes) = with_users();
-    command.arg(BINARY);
-    let pbs = Sandbox::start_with(command, &[]);
+    let (homes, pbs) = start_with_users(&[]);
     pbs.patch("pbsserver/pbs", json!({"sharedPaths": []}));
     pbs.write(
         "job",
